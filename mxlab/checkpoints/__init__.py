@@ -1,0 +1,1 @@
+"""Checkpoint files as lazy tensors."""

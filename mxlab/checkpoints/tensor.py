@@ -1,0 +1,64 @@
+"""A tensor that stays in its file until some of its rows are asked for."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mxlab.errors import InputError
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """`rows(start, stop)` reads a range of the first axis. `bits` is what one value takes in the file."""
+
+    shape: tuple[int, ...]
+    rows: Callable[[int, int], np.ndarray]
+    bits: float
+    kind: str = "float"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self) -> np.ndarray:
+        return self.rows(0, self.shape[0] if self.shape else 1).reshape(self.shape)
+
+    def derived(self, shape: tuple[int, ...], function: Callable[[np.ndarray], np.ndarray]) -> "Tensor":
+        """function(the whole tensor), which has `shape`."""
+        return replace(self, shape=shape, rows=lambda start, stop: function(self.read())[start:stop])
+
+    def transposed(self) -> "Tensor":
+        return self.derived(self.shape[::-1], np.transpose)
+
+    def plus(self, constant: float) -> "Tensor":
+        return self.derived(self.shape, lambda values: values.astype(np.float32) + constant)
+
+    def part(self, index: int) -> "Tensor":
+        """self[index], such as one expert of a stack."""
+        return replace(self, shape=self.shape[1:], rows=lambda start, stop: self.rows(index, index + 1)[0, start:stop])
+
+    def take(self, rows: slice | np.ndarray) -> "Tensor":
+        return self.derived((len(np.arange(self.shape[0])[rows]), *self.shape[1:]), lambda values: values[rows])
+
+
+def in_file(path: Path, offset: int, shape: tuple[int, ...], dtype: Any, kind: str | None = None) -> Tensor:
+    """A C-ordered array at `offset`. It is read, not mapped, so that memory holds only what is in use."""
+    item = np.dtype(dtype)
+    row_bytes = math.prod(shape[1:]) * item.itemsize
+
+    def rows(start: int, stop: int) -> np.ndarray:
+        count = max(min(stop, shape[0] if shape else 1) - start, 0)
+        raw = np.fromfile(path, np.uint8, count * row_bytes, offset=offset + start * row_bytes)
+        if raw.size != count * row_bytes:
+            raise InputError(f"{path} is cut short")
+        return raw.view(item).reshape(count, *shape[1:])
+
+    return Tensor(shape, rows, 8 * item.itemsize, kind or item.name)
+
+
+def in_memory(array: np.ndarray) -> Tensor:
+    return Tensor(array.shape, lambda start, stop: np.atleast_1d(array)[start:stop], 8 * array.itemsize, array.dtype.name)

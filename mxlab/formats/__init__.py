@@ -1,0 +1,1 @@
+"""Block formats: arrays in, arrays out."""

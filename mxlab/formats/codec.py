@@ -1,0 +1,134 @@
+"""The block codec: float32 tensors to codes and back, for any format. Blocks run along the last axis."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mxlab.formats import exact
+from mxlab.formats.format import Blocks, Fields, Format
+from mxlab.formats.geometry import Geometry
+
+# A search rereads its values many times, so on a CPU it takes them in pieces that stay in cache.
+SEARCH_PIECE = 2**20
+
+
+class Guide(NamedTuple):
+    """Optional inputs of an encoder.
+
+    `tensor_peak` stands in for the tensor's own max |x|, `importance` broadcasts against the tensor and
+    weights a search, and `key` seeds stochastic rounding.
+    """
+
+    tensor_peak: Array | None = None
+    importance: Array | None = None
+    key: Array | None = None
+
+
+class Encoded(NamedTuple):
+    """Unsigned codes [blocks, block size], fields [blocks, count] and a float32 scalar or None."""
+
+    codes: Array
+    fields: Fields
+    tensor_scale: Array | None
+
+
+def unsigned(bits: int) -> Any:
+    return jnp.uint8 if bits <= 8 else jnp.uint16 if bits <= 16 else jnp.uint32
+
+
+def to_blocks(fmt: Format, x: Array, guide: Guide) -> Blocks:
+    geometry = Geometry(fmt, x.shape)
+    values = geometry.to_blocks(x)
+    peak = exact.peak(values)
+    tensor_scale = weights = noise = None
+    if fmt.tensor_scale:
+        tensor_peak = exact.finite_peak(values) if guide.tensor_peak is None else guide.tensor_peak
+        tensor_scale = fmt.scheme.tensor_scale(fmt, tensor_peak)
+    if guide.importance is not None:
+        importance = jnp.where(jnp.isfinite(guide.importance) & (guide.importance > 0), guide.importance, 0)
+        weights = geometry.to_blocks(jnp.broadcast_to(fmt.scheme.weigh(x, importance), x.shape))
+    if fmt.stochastic:
+        noise = jax.random.uniform(jax.random.key(0) if guide.key is None else guide.key, values.shape)
+    return Blocks(values, peak, tensor_scale, weights, noise)
+
+
+def _in_pieces(fmt: Format, function: Callable[[Blocks], Any], blocks: Blocks) -> Any:
+    count, size = blocks.values.shape
+    piece = max(SEARCH_PIECE // size, 1)
+    if not fmt.searches or count <= 2 * piece or jax.default_backend() != "cpu":
+        return function(blocks)
+
+    def fill(index: Array, results: Any) -> Any:
+        # The last piece overlaps the one before it, which saves compiling a remainder.
+        start = jnp.minimum(index * piece, count - piece)
+        part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, piece) if x.ndim else x, blocks)
+        return jax.tree.map(lambda whole, x: lax.dynamic_update_slice_in_dim(whole, x, start, 0), results, function(part))
+
+    empty = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), jax.eval_shape(function, blocks))
+    return lax.fori_loop(0, -(-count // piece), fill, empty)
+
+
+def fit(fmt: Format, blocks: Blocks) -> tuple[Array, Fields]:
+    """Levels and fields, with non-finite blocks marked."""
+
+    def fit_piece(piece: Blocks) -> tuple[Array, Fields]:
+        levels, fields = fmt.scheme.encode(fmt, piece)
+        return levels, fmt.spoil(piece, fields)
+
+    return _in_pieces(fmt, fit_piece, blocks)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def round_trip(fmt: Format, x: Array, guide: Guide) -> Array:
+    """decode(encode(x)), without forming the codes."""
+    if x.size == 0:
+        return x
+    blocks = to_blocks(fmt, x, guide)
+    levels, fields = fit(fmt, blocks)
+    return Geometry(fmt, x.shape).from_blocks(fmt.scheme.restore(fmt, levels, fields, blocks.tensor_scale))
+
+
+class Inspection(NamedTuple):
+    decoded: Array
+    clipped: Array
+
+
+def inspect(fmt: Format, x: Array, guide: Guide) -> Inspection:
+    """The round trip, and which values lay beyond all that their block can hold."""
+    blocks, geometry = to_blocks(fmt, x, guide), Geometry(fmt, x.shape)
+    levels, fields = fit(fmt, blocks)
+    decoded = fmt.scheme.restore(fmt, levels, fields, blocks.tensor_scale)
+    outwards = blocks._replace(values=jnp.copysign(2.0**100 + blocks.peak, blocks.values - decoded), noise=None)
+    at_limit = fmt.scheme.requantize(fmt, outwards, fields) == decoded
+    return Inspection(geometry.from_blocks(decoded), geometry.from_blocks(at_limit & (decoded != blocks.values)))
+
+
+def to_encoded(fmt: Format, levels: Array, fields: Fields, tensor_scale: Array | None) -> Encoded:
+    codes = fmt.scheme.to_codes(fmt, levels, fields)
+    if fields:
+        codes = jnp.where((fields["scales"][:, :1] == fmt.scale_type.nan_code), 0, codes)
+    narrow = {name: fields[name].astype(unsigned(shape.bits)) for name, shape in fmt.fields.items()}
+    return Encoded(codes.astype(unsigned(fmt.element.bits)), narrow, tensor_scale)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def encode(fmt: Format, x: Array, guide: Guide) -> Encoded:
+    if x.size == 0:
+        fields = {name: jnp.zeros((0, shape.length), jnp.int32) for name, shape in fmt.fields.items()}
+        levels = jnp.zeros((0, Geometry(fmt, x.shape).block_size))
+        return to_encoded(fmt, levels, fields, jnp.float32(1) if fmt.tensor_scale else None)
+    blocks = to_blocks(fmt, x, guide)
+    return to_encoded(fmt, *fit(fmt, blocks), blocks.tensor_scale)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def decode(fmt: Format, encoded: Encoded, shape: tuple[int, ...]) -> Array:
+    if encoded.codes.size == 0:
+        return jnp.zeros(shape, jnp.float32)
+    fields = {name: codes.astype(jnp.int32) for name, codes in encoded.fields.items()}
+    levels = fmt.scheme.to_levels(fmt, encoded.codes.astype(jnp.int32), fields)
+    return Geometry(fmt, shape).from_blocks(fmt.scheme.restore(fmt, levels, fields, encoded.tensor_scale))

@@ -1,0 +1,152 @@
+"""Formats that users define or alter, from plain values such as "e3m0", 16 or a list of levels."""
+
+import dataclasses
+import hashlib
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from mxlab.errors import InputError, unknown
+from mxlab.formats import grids
+from mxlab.formats.format import CustomRule, Format
+from mxlab.formats.grids import E8M0, Codebook, Grid, Minifloat
+from mxlab.formats.schemes.scaled import Scaled
+
+OPTIONS = ("element", "block", "scale_type", "scale", "ties", "rounding", "tensor_scale")
+_STANDARD: dict[str, Grid] = {"e4m3": grids.E4M3, "e5m2": grids.E5M2, "f16": grids.F16, "bf16": grids.BF16}
+_SCALE_TYPES = _STANDARD | {"e8m0": E8M0, "ue8m0": E8M0, "f32": grids.F32}
+_WHOLE_ROW = ("row", "head")
+
+
+def _minifloat(name: str) -> Minifloat | None:
+    match = re.fullmatch(r"(u?)e([0-9]{1,2})m([0-9]{1,2})", name)
+    if not match:
+        return None
+    exponent, mantissa = int(match[2]), int(match[3])
+    if not (1 <= exponent <= 6 and exponent + mantissa <= 15):
+        raise InputError(f"{name} is out of range: use 1 to 6 exponent bits and at most 16 bits in all")
+    return Minifloat(exponent, mantissa, 2 ** (exponent - 1) - 1, signed=not match[1])
+
+
+def parse_element(spec: Any) -> Grid:
+    if not isinstance(spec, str):
+        try:
+            levels = tuple(float(level) for level in spec)
+        except (TypeError, ValueError):
+            raise InputError(f"an element is a name such as 'e2m1' or 'int4', or a list of levels, not {spec!r}") from None
+        codebook = Codebook(levels)
+        if not 2.0**-20 <= codebook.largest <= 2.0**20:
+            raise InputError("a codebook's largest level must lie between 2^-20 and 2^20")
+        return codebook
+    name = spec.lower()
+    if match := re.fullmatch(r"int([0-9]{1,3})", name):
+        if not 2 <= int(match[1]) <= 16:
+            raise InputError(f"{name} is out of range: integers have 2 to 16 bits")
+        return grids.symmetric_integers(int(match[1]))
+    if name in ("e4m3", "e5m2"):
+        return _STANDARD[name]
+    if element := _minifloat(name):
+        return element
+    raise InputError(f"unknown element {spec!r}; use eXmY, intN or a list of levels")
+
+
+def parse_scale_type(spec: Any) -> Grid:
+    name = str(spec).lower()
+    if name in _SCALE_TYPES:
+        return _SCALE_TYPES[name]
+    scale_type = _minifloat(name)
+    if scale_type is None or scale_type.exponent_bits < 2:
+        raise InputError(f"unknown scale type {spec!r}; use e8m0, f16, bf16, f32, or eXmY or ueXmY with X of 2 or more")
+    return dataclasses.replace(scale_type, specials="nan")
+
+
+def parse_block(spec: Any) -> int | tuple[int, int] | None:
+    text = "x".join(map(str, spec)) if isinstance(spec, list | tuple) else str(spec).lower()
+    if text in _WHOLE_ROW:
+        return None
+    match = re.fullmatch(r"(?:([0-9]{1,9})x)?([0-9]{1,9})", text)
+    if not match:
+        raise InputError(f"block={spec} is not a length, a tile such as 16x16, or 'row'")
+    return int(match[2]) if match[1] in (None, "1") else (int(match[1]), int(match[2]))
+
+
+def _custom_rule(function: Callable[[jax.Array], jax.Array], size: int) -> CustomRule:
+    try:
+        # A new function object, so that JAX traces today's globals and not a cached run's.
+        traced = jax.make_jaxpr(lambda blocks: function(blocks))(np.ones((3, size), np.float32))
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise InputError(f"a scale rule must be written with jax.numpy and take [blocks, values] ({cause})") from error
+    if [output.shape for output in traced.out_avals] not in ([(3,)], [(3, 1)]):
+        raise InputError("a scale rule must return one scale per block: reduce over the last axis")
+    constants = b"".join(np.asarray(constant).tobytes() for constant in traced.consts)
+    computation = re.sub(r"0x[0-9a-f]+", "", str(traced))
+    try:
+        source = inspect.getsource(function)
+    except (OSError, TypeError):
+        source = computation
+    return CustomRule(function, hashlib.sha256(computation.encode() + constants).hexdigest()[:16], source)
+
+
+def _switch(name: str, value: Any, off: str, on: str) -> bool:
+    if not isinstance(value, bool) and value not in (off, on):
+        raise unknown(f"value of {name}", value, (off, on))
+    return value is True or value == on
+
+
+def altered(base: Format, options: Mapping[str, Any]) -> Format:
+    """`base` with some of OPTIONS replaced."""
+    for name in options:
+        if name not in OPTIONS:
+            raise unknown("format option", name, OPTIONS)
+    parsers: dict[str, Callable[[Any], Any]] = {
+        "element": parse_element,
+        "scale_type": parse_scale_type,
+        "block": parse_block,
+    }
+    changes = {name: parse(options[name]) for name, parse in parsers.items() if name in options}
+    changes = {name: value for name, value in changes.items() if value != getattr(base, name)}
+    if changes:
+        changes |= {"ggml": None, "layout": "pairs"}
+    if {"element", "scale_type"} & set(changes):
+        if not isinstance(base.scheme, Scaled) or base.scheme not in (Scaled(), Scaled(base.scheme.arithmetic)):
+            raise InputError("this format's element and scale type are fixed; start from mxfp4 or nvfp4")
+        if (changes.get("scale_type", base.scale_type) == E8M0) != (base.scale_type == E8M0):
+            to_exponents = base.scale_type != E8M0
+            changes |= {"scale": "floor" if to_exponents else "absmax", "tensor_scale": False, "scheme": Scaled()}
+        elif changes.get("scale_type", base.scale_type).largest > 2.0**64:
+            changes["tensor_scale"] = False
+    if "scale" in options:
+        rule, block = options["scale"], changes.get("block", base.block)
+        if rule == "function":
+            raise InputError("a scale function is given to mxlab.define_format or in a sweep file")
+        changes["scale"] = _custom_rule(rule, int(np.prod(block or 64))) if callable(rule) else str(rule)
+    if "ties" in options:
+        changes["ties"] = options["ties"]
+    if "rounding" in options:
+        if options["rounding"] in grids.TIES:
+            changes["ties"] = options["rounding"]
+        else:
+            changes["stochastic"] = _switch("rounding", options["rounding"], "nearest", "stochastic")
+    if "tensor_scale" in options:
+        changes["tensor_scale"] = _switch("tensor_scale", options["tensor_scale"], "none", "absmax")
+    return dataclasses.replace(base, **changes)
+
+
+def from_definition(definition: Mapping[str, Any]) -> Format:
+    """A new format. Left out, the block is 32, the scale type E8M0, and the rule floor or, for other types, absmax."""
+    if "element" not in definition:
+        raise InputError("a format needs an element: eXmY, intN or a list of levels")
+    return altered(Format(grids.E2M1, 32, E8M0, "floor", Scaled()), definition)
+
+
+def describe(value: Any) -> Any:
+    """Everything that defines a format or recipe, as JSON values."""
+    if dataclasses.is_dataclass(value):
+        parts = {part.name: describe(getattr(value, part.name)) for part in dataclasses.fields(value) if part.repr}
+        return {"kind": type(value).__name__, **parts}
+    return [describe(part) for part in value] if isinstance(value, tuple) else value

@@ -1,0 +1,134 @@
+"""Float32 arithmetic that stays IEEE under `jit`.
+
+XLA turns division into a reciprocal product, fuses multiply and add, regroups sums, drops NaN from
+maxima and flushes subnormals. Each function here is a form that survives that.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+SIGN = np.int32(-(2**31))
+MAGNITUDE = 0x7FFFFFFF
+FRACTION = 0x007FFFFF
+INFINITY = 0x7F800000
+NAN = 0x7FC00000
+UNROLLED_SUM = 32
+
+
+def to_bits(x: ArrayLike) -> Array:
+    return lax.bitcast_convert_type(jnp.asarray(x, jnp.float32), jnp.int32)
+
+
+def from_bits(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def constant_bits(value: float) -> int:
+    return int(np.float32(value).view(np.int32))
+
+
+def with_sign_of(x: Array, magnitude_bits: Array) -> Array:
+    return from_bits(magnitude_bits | (to_bits(x) & SIGN))
+
+
+def peak(x: Array) -> Array:
+    """max |x| over the last axis, kept; NaN and subnormals survive."""
+    magnitudes = lax.bitcast_convert_type(x, jnp.uint32) & MAGNITUDE
+    return from_bits(magnitudes.max(-1, keepdims=True, initial=0))
+
+
+def finite_peak(x: Array) -> Array:
+    """max |x| over all finite values."""
+    rows = jnp.where(jnp.isfinite(x), x, 0)
+    return peak(peak(rows).reshape(-1))[0]
+
+
+def first_sign(x: Array, chosen: Array, magnitude: Array) -> Array:
+    """`magnitude`, signed as the first chosen value on the last axis of `x`."""
+    earliness = jnp.arange(x.shape[-1], 0, -1, dtype=jnp.int32)
+    ranked = jnp.where(chosen, 2 * earliness + jnp.signbit(x), 0).max(-1, keepdims=True)
+    return from_bits((to_bits(magnitude) & MAGNITUDE) | (ranked << 31))
+
+
+def power_of_two(exponent: Array) -> Array:
+    """2^exponent; 0 below 2^-126, and held at 2^127 above."""
+    return from_bits(jnp.clip(exponent + 127, 0, 254) << 23)
+
+
+def shift_down(x: Array, exponent: Array) -> Array:
+    """x / 2^exponent, for subnormal x too."""
+    magnitude = to_bits(x) & MAGNITUDE
+    lifted = with_sign_of(x, to_bits(magnitude.astype(jnp.float32))) * power_of_two(-149 - exponent)
+    half = exponent >> 1
+    return jnp.where(magnitude <= FRACTION, lifted, x * power_of_two(-half) * power_of_two(half - exponent))
+
+
+def shift_up(x: Array, exponent: Array) -> Array:
+    """x · 2^exponent, for subnormal results too."""
+    least_steps = jnp.abs(x) * power_of_two(exponent + 149)
+    subnormal = with_sign_of(x, jnp.minimum(least_steps, 2.0**23).astype(jnp.int32))
+    half = exponent >> 1
+    return jnp.where(least_steps < 2.0**23, subnormal, x * power_of_two(half) * power_of_two(exponent - half))
+
+
+def settle(x: Array) -> Array:
+    """x as a rounded float32: the compiler can't fuse or regroup across this."""
+    return jnp.where(x != x, jnp.nan, x)
+
+
+def divide(x: ArrayLike, y: ArrayLike) -> Array:
+    """x / y, correctly rounded on every device."""
+    x, y = jnp.broadcast_arrays(jnp.asarray(x, jnp.float32), jnp.asarray(y, jnp.float32))
+    return lax.platform_dependent(x, y, cpu=_hardware_quotient, default=long_quotient)
+
+
+def reciprocal(x: Array, numerator: ArrayLike = 1.0) -> Array:
+    """numerator / x, with division by zero taken as 0."""
+    return jnp.where(x == 0, 0, divide(numerator, x))
+
+
+def _hardware_quotient(x: Array, y: Array) -> Array:
+    # A divisor that depends on x is no longer a constant or a broadcast, so it stays a division.
+    return settle(x / jnp.where(x != x, x, y))
+
+
+def long_quotient(x: Array, y: Array) -> Array:
+    """x / y by integer long division, for devices whose own division is approximate."""
+    top, bottom = to_bits(x) & MAGNITUDE, to_bits(y) & MAGNITUDE
+    remainder, divisor = (top & FRACTION) | (1 << 23), (bottom & FRACTION) | (1 << 23)
+    short = (remainder < divisor).astype(jnp.int32)
+    exponent = (top >> 23) - (bottom >> 23) + 127 - short
+
+    def next_digit(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        quotient, rest = state
+        fits = rest >= divisor
+        return 2 * quotient + fits, 2 * jnp.where(fits, rest - divisor, rest)
+
+    quotient, _ = lax.fori_loop(0, 25, next_digit, (jnp.zeros_like(top), remainder << short), unroll=True)
+    # A quotient of two 24-bit numbers is never an exact tie, so the guard digit decides.
+    rounded = ((exponent - 1) << 23) + ((quotient + 1) >> 1)
+    rounded = jnp.where(exponent > 254, INFINITY, jnp.where(exponent < 1, 0, rounded))
+    ordinary = (top > FRACTION) & (top < INFINITY) & (bottom > FRACTION) & (bottom < INFINITY)
+    return jnp.where(ordinary, from_bits(rounded | ((to_bits(x) ^ to_bits(y)) & SIGN)), x / y)
+
+
+def ordered_sum(terms: Array) -> Array:
+    """The sum over the last axis, kept, in an order that no batch shape changes.
+
+    Up to 32 terms add in index order, as C does; longer axes add in runs of 32.
+    """
+    count = terms.shape[-1]
+    if count > UNROLLED_SUM:
+        padded = jnp.pad(terms, [(0, 0)] * (terms.ndim - 1) + [(0, -count % UNROLLED_SUM)])
+        return ordered_sum(ordered_sum(padded.reshape(*terms.shape[:-1], -1, UNROLLED_SUM))[..., 0])
+    terms = settle(terms)
+    return functools.reduce(lax.add, [lax.slice_in_dim(terms, i, i + 1, axis=-1) for i in range(count)])
+
+
+def choose(condition: Array, first: dict[str, Array], second: dict[str, Array]) -> dict[str, Array]:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)

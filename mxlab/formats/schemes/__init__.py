@@ -1,0 +1,1 @@
+"""Schemes: the ways in which a block stores its scales."""

@@ -1,0 +1,1 @@
+"""One decoder with thin families. It knows sites, not quantization."""

@@ -1,0 +1,173 @@
+"""What a decoder is made of, and the tensors that this implies. Names are those of transformers."""
+
+from dataclasses import dataclass
+
+from mxlab.models.rope import Rope
+
+Shape = tuple[int, ...]
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rope: Rope | None
+    window: int | None = None
+    fused: bool = False
+    qk_norm: bool = False
+    v_norm: bool = False
+    v_from_k: bool = False
+    gated: bool = False
+    sinks: bool = False
+    cache_of: int | None = None
+    lends_cache: bool = False
+
+    @property
+    def kind(self) -> str:
+        return "sliding" if self.window else "full"
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    kind: str = "linear"
+
+    @property
+    def mixed_width(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+
+@dataclass(frozen=True)
+class Experts:
+    """`beside_dense` is Gemma 4's arrangement; `clamp` is gpt-oss's (limit, sharpness)."""
+
+    count: int
+    active: int
+    width: int
+    normalise: bool = True
+    shared_width: int = 0
+    beside_dense: bool = False
+    clamp: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: Attention | DeltaNet
+    mlp_width: int
+    experts: Experts | None = None
+
+    @property
+    def attention(self) -> Attention | None:
+        return self.mixer if isinstance(self.mixer, Attention) else None
+
+    @property
+    def cache(self) -> Attention | None:
+        """The attention, if it writes a K/V cache of its own."""
+        return self.attention if self.attention and self.attention.cache_of is None else None
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: str
+    layers: tuple[Layer, ...]
+    width: int
+    vocabulary: int
+    max_context: int
+    epsilon: float
+    activation: str
+    tied: bool
+    layer_norm: bool = False
+    gated_mlp: bool = True
+    learned_positions: bool = False
+    sandwich_norms: bool = False
+    embedding_scale: float = 1.0
+    softcap: float | None = None
+    layer_input_width: int = 0
+    layer_scalars: bool = False
+
+    def linears(self, index: int) -> dict[str, dict[str, Shape]]:
+        """A layer's linear weights as (outputs, inputs), grouped by the input that they share."""
+        layer, width = self.layers[index], self.width
+        groups = _mixer_linears(layer.mixer, width)
+        mlps = {"mlp": layer.mlp_width}
+        if experts := layer.experts:
+            mlps["mlp.shared_expert"] = experts.shared_width
+            mlps |= {f"mlp.experts.{expert}": experts.width for expert in range(experts.count)}
+        for name, hidden in mlps.items():
+            if hidden:
+                inner = ("gate_proj", "up_proj") if self.gated_mlp else ("up_proj",)
+                groups[f"{name}.input"] = {f"{name}.{part}": (hidden, width) for part in inner}
+                groups[f"{name}.hidden"] = {f"{name}.down_proj": (width, hidden)}
+        if extra := self.layer_input_width:
+            groups["per_layer.input"] = {"per_layer_input_gate": (extra, width)}
+            groups["per_layer.hidden"] = {"per_layer_projection": (width, extra)}
+        return groups
+
+    def layer_tensors(self, index: int) -> dict[str, Shape]:
+        """All of a layer's tensors but biases."""
+        layer, width = self.layers[index], self.width
+        shapes = {f"{name}.weight": shape for group in self.linears(index).values() for name, shape in group.items()}
+        norms = ["input_layernorm", "post_attention_layernorm"]
+        norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"] * self.sandwich_norms
+        norms += ["post_per_layer_input_norm"] * bool(self.layer_input_width)
+        if experts := layer.experts:
+            shapes["mlp.router.weight"] = (experts.count, width)
+            if experts.shared_width:
+                shapes["mlp.shared_expert_gate.weight"] = (1, width)
+            if experts.beside_dense:
+                norms += ["pre_feedforward_layernorm_2", "post_feedforward_layernorm_1", "post_feedforward_layernorm_2"]
+                shapes |= {"router.scale": (width,), "router.per_expert_scale": (experts.count,)}
+        if self.layer_scalars:
+            shapes["layer_scalar"] = (1,)
+        return shapes | {f"{norm}.weight": (width,) for norm in norms} | _mixer_vectors(layer.mixer)
+
+    def tensors(self) -> dict[str, Shape]:
+        shapes: dict[str, Shape] = {EMBEDDING: (self.vocabulary, self.width), "norm.weight": (self.width,)}
+        if not self.tied:
+            shapes[HEAD] = shapes[EMBEDDING]
+        if self.learned_positions:
+            shapes["embed_positions.weight"] = (self.max_context, self.width)
+        if extra := self.layer_input_width:
+            shapes["embed_tokens_per_layer.weight"] = (self.vocabulary, len(self.layers) * extra)
+            shapes["per_layer_model_projection.weight"] = (len(self.layers) * extra, self.width)
+            shapes["per_layer_projection_norm.weight"] = (extra,)
+        for index in range(len(self.layers)):
+            shapes |= {f"layers.{index}.{name}": shape for name, shape in self.layer_tensors(index).items()}
+        return shapes
+
+
+def _mixer_linears(mixer: Attention | DeltaNet, width: int) -> dict[str, dict[str, Shape]]:
+    if isinstance(mixer, DeltaNet):
+        module, last, inner = "linear_attn", "out_proj", mixer.value_heads * mixer.value_size
+        outputs = {"in_proj_qkv": mixer.mixed_width, "in_proj_z": inner}
+        outputs |= {"in_proj_b": mixer.value_heads, "in_proj_a": mixer.value_heads}
+    else:
+        module, last, inner = "self_attn", "o_proj", mixer.heads * mixer.head_size
+        cached = [] if mixer.cache_of is not None else ["k_proj"] if mixer.v_from_k else ["k_proj", "v_proj"]
+        outputs = {"q_proj": inner * (1 + mixer.gated)} | dict.fromkeys(cached, mixer.kv_heads * mixer.head_size)
+        if mixer.fused:
+            outputs = {"qkv_proj": sum(outputs.values())}
+    return {
+        "attention.input": {f"{module}.{name}": (size, width) for name, size in outputs.items()},
+        "attention.output": {f"{module}.{last}": (width, inner)},
+    }
+
+
+def _mixer_vectors(mixer: Attention | DeltaNet) -> dict[str, Shape]:
+    if isinstance(mixer, DeltaNet):
+        return {
+            "linear_attn.conv1d.weight": (mixer.mixed_width, 1, mixer.taps),
+            "linear_attn.dt_bias": (mixer.value_heads,),
+            "linear_attn.A_log": (mixer.value_heads,),
+            "linear_attn.norm.weight": (mixer.value_size,),
+        }
+    normed = ("q", "k")[: 2 if mixer.cache_of is None else 1] if mixer.qk_norm else ()
+    shapes: dict[str, Shape] = {f"self_attn.{name}_norm.weight": (mixer.head_size,) for name in normed}
+    return shapes | ({"self_attn.sinks": (mixer.heads,)} if mixer.sinks else {})

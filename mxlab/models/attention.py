@@ -1,0 +1,135 @@
+"""Causal attention in tiles of queries, over a cache in which each query may see some tokens unquantized."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+TILE = 128
+# Tiles in a span share one compiled shape; more spans skip more of the masked keys.
+SPANS = 4
+# Past this context, gradients recompute a tile's weights in place of storing them.
+STORED_CONTEXT = 1024
+
+_einsum = functools.partial(jnp.einsum, precision="highest")
+
+
+class Kept(NamedTuple):
+    """Unquantized values for a query's latest `recent` tokens and its unfinished `group`, counted after `sink`."""
+
+    values: Array
+    sink: Any
+    recent: Any
+    group: Any
+
+    def seen_by(self, queries: Array, keys: Array) -> Array:
+        quantized = jnp.maximum(queries + 1 - self.recent - self.sink, 0) // self.group * self.group
+        return keys >= (self.sink + quantized)[:, None]
+
+
+class Cache(NamedTuple):
+    """K and V as [chunks, tokens, heads, channels]."""
+
+    k: Array
+    v: Array
+    kept_k: Kept | None = None
+    kept_v: Kept | None = None
+
+    def map(self, function: Callable[[Array], Array]) -> "Cache":
+        kept = [None if part is None else part._replace(values=function(part.values)) for part in self[2:]]
+        return Cache(function(self.k), function(self.v), *kept)
+
+
+class _Tile(NamedTuple):
+    """Some queries of one chunk, [K/V heads, queries per head, tokens, channels], and the keys in their reach."""
+
+    q: Array
+    cache: Cache
+    queries: Array
+    keys: Array
+    visible: Array
+    sinks: Array | None
+
+    def scores(self) -> Array:
+        scores = _einsum("grtd,gsd->grts", self.q, self.cache.k)
+        if kept := self.cache.kept_k:
+            scores = jnp.where(kept.seen_by(self.queries, self.keys), _einsum("grtd,gsd->grts", self.q, kept.values), scores)
+        return jnp.where(self.visible, scores, -jnp.inf)
+
+    def attend(self) -> tuple[Array, Array, Array]:
+        """The output, the scores, and the log of the softmax's denominator."""
+        scores = self.scores()
+        top = lax.stop_gradient(scores.max(-1, keepdims=True))
+        weights = jnp.exp(scores - top)
+        total = weights.sum(-1, keepdims=True)
+        if self.sinks is not None:
+            total += jnp.exp(jnp.minimum(self.sinks - top, 80))
+        if kept := self.cache.kept_v:
+            near = kept.seen_by(self.queries, self.keys)
+            mixed = _einsum("grts,gsd->grtd", weights * near, kept.values)
+            mixed += _einsum("grts,gsd->grtd", weights * ~near, self.cache.v)
+        else:
+            mixed = _einsum("grts,gsd->grtd", weights, self.cache.v)
+        return mixed / total, scores, top + jnp.log(total)
+
+
+def _over_tiles(
+    function: Callable[..., Array], window: int | None, scale: Any, sinks: Array | None, *views: tuple[Array, Cache]
+) -> Array:
+    """function(one tile of each view) for every tile, as [chunks, tokens, heads, ...]."""
+    chunks, length, heads, _ = views[0][0].shape
+    groups, size = views[0][1].k.shape[2], min(TILE, length)
+    count = -(-length // size)
+    sinks = None if sinks is None else sinks.reshape(groups, -1, 1, 1)
+
+    def arranged(x: Array, chunk: Array) -> Array:
+        return jnp.pad(x[chunk], [(0, count * size - length), (0, 0), (0, 0)]).swapaxes(0, 1)
+
+    def one_chunk(chunk: Array) -> Array:
+        parts = [(arranged(q, chunk) * scale, cache.map(lambda x: arranged(x, chunk))) for q, cache in views]
+
+        def one_tile(reach: int, index: Array) -> Array:
+            first_key = jnp.maximum((index + 1) * size - reach, 0)
+            queries, keys = index * size + jnp.arange(size), first_key + jnp.arange(reach)
+            distance = queries[:, None] - keys
+            visible = (distance >= 0) & (distance < (window or reach))
+            tiles = []
+            for q, cache in parts:
+                q = lax.dynamic_slice_in_dim(q, index * size, size, 1).reshape(groups, heads // groups, size, -1)
+                near = cache.map(lambda x: lax.dynamic_slice_in_dim(x, first_key, reach, 1))
+                tiles.append(_Tile(q, near, queries, keys, visible, sinks))
+            return function(*tiles).reshape(heads, size, -1).swapaxes(0, 1)
+
+        results = []
+        for span in np.array_split(np.arange(count), min(SPANS, count)):
+            end = int(span[-1] + 1) * size
+            run = functools.partial(one_tile, min(end, (window or end) + size))
+            run = jax.checkpoint(run) if length > STORED_CONTEXT else run
+            results.append(run(span[0])[None] if len(span) == 1 else lax.map(run, span))
+        return jnp.concatenate(results).reshape(count * size, heads, -1)[:length]
+
+    return lax.map(one_chunk, jnp.arange(chunks))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def attend(window: int | None, scale: float, sinks: Array | None, q: Array, cache: Cache) -> Array:
+    return _over_tiles(lambda tile: tile.attend()[0], window, scale, sinks, (q, cache))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def divergence(
+    window: int | None, scale: float, sinks: Array | None, exact: tuple[Array, Cache], quantized: tuple[Array, Cache]
+) -> Array:
+    """Per query and head: the KL of the attention weights, the output's squared error, and its square."""
+
+    def compare(first: _Tile, second: _Tile) -> Array:
+        (output, scores, log_total), (moved_output, moved_scores, moved_log_total) = first.attend(), second.attend()
+        shifts = jnp.where(first.visible, scores - moved_scores, 0)
+        kl = (jnp.exp(scores - log_total) * shifts).sum(-1) + (moved_log_total - log_total)[..., 0]
+        return jnp.stack([jnp.maximum(kl, 0), ((moved_output - output) ** 2).sum(-1), (output**2).sum(-1)], -1)
+
+    return _over_tiles(compare, window, scale, sinks, exact, quantized)

@@ -1,0 +1,52 @@
+"""Qwen3.5's linear attention: a short causal convolution, then the gated delta rule in spans of tokens."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from mxlab.models.architecture import DeltaNet
+
+SPAN = 64
+_matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+def _unit(x: Array) -> Array:
+    return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
+
+
+@jax.checkpoint
+def _advance(state: Array, span: tuple[Array, ...]) -> tuple[Array, Array]:
+    """Per token: state ← decay·state, then state += k ⊗ rate·(v − k·state), and the output is q·state."""
+    q, k, v, rate, log_decay = span
+    fallen = jnp.cumsum(log_decay, -2)
+    earlier = jnp.tri(SPAN, dtype=bool)
+    decay = jnp.where(earlier, jnp.exp(jnp.where(earlier, fallen - fallen.mT, 0)), 0)
+    # The span's writes depend on each other through a unit lower triangular system.
+    overlaps = _matmul(rate * k, k.mT) * decay
+    wanted = rate * (v - _matmul(k * jnp.exp(fallen), state))
+    writes = jax.scipy.linalg.solve_triangular(overlaps, wanted, lower=True, unit_diagonal=True)
+    output = _matmul(q * jnp.exp(fallen), state) + _matmul(_matmul(q, k.mT) * decay, writes)
+    last = fallen[..., -1:, :]
+    return state * jnp.exp(last) + _matmul((k * jnp.exp(last - fallen)).mT, writes), output
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def mix(net: DeltaNet, mixed: Array, rate: Array, step: Array, taps: Array, step_bias: Array, log_rate: Array) -> Array:
+    """[chunks, tokens, value heads, channels] from the layer's projections."""
+    chunks, length, _ = mixed.shape
+    history = jnp.pad(mixed, [(0, 0), (net.taps - 1, 0), (0, 0)])
+    mixed = jax.nn.silu(sum(history[:, tap : tap + length] * taps[:, 0, tap] for tap in range(net.taps)))
+    keys = net.key_heads * net.key_size
+    q, k, v = jnp.split(mixed, [keys, 2 * keys], -1)
+    q, k = (_unit(x.reshape(chunks, length, -1, net.key_size)).repeat(net.value_heads // net.key_heads, 2) for x in (q, k))
+    log_decay = -jnp.exp(log_rate) * jax.nn.softplus(step + step_bias)
+
+    def spans(x: Array) -> Array:
+        x = jnp.pad(x.reshape(chunks, length, net.value_heads, -1), [(0, 0), (0, -length % SPAN), (0, 0), (0, 0)])
+        return x.reshape(chunks, -1, SPAN, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
+
+    inputs = tuple(map(spans, (q * net.key_size**-0.5, k, v, jax.nn.sigmoid(rate), log_decay)))
+    _, outputs = lax.scan(_advance, jnp.zeros((chunks, net.value_heads, net.key_size, net.value_size)), inputs)
+    return outputs.transpose(1, 0, 3, 2, 4).reshape(chunks, -1, net.value_heads, net.value_size)[:, :length]

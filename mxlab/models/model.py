@@ -1,0 +1,119 @@
+"""A model: its architecture, its lazy tensors and its tokenizer."""
+
+import functools
+import hashlib
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tokenizers
+from jax import Array
+
+from mxlab.checkpoints import safetensors_files, source
+from mxlab.checkpoints.tensor import Tensor
+from mxlab.errors import InputError
+from mxlab.models import families, naming
+from mxlab.models.architecture import EMBEDDING, HEAD, Architecture
+
+RESIDENT_BYTES = 2**30
+
+
+class Resident:
+    """Arrays kept for reuse, up to a number of bytes; the least recently used go first."""
+
+    def __init__(self, limit: int = RESIDENT_BYTES) -> None:
+        self.limit, self.used = limit, 0
+        self.entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self.entries:
+            value = make()
+            size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(value))
+            while self.entries and self.used + size > self.limit:
+                self.used -= self.entries.popitem(last=False)[1][1]
+            self.entries[key], self.used = (value, size), self.used + size
+        self.entries.move_to_end(key)
+        return self.entries[key][0]
+
+
+def to_device(values: np.ndarray) -> Array:
+    return jax.device_put(values).astype(jnp.float32)
+
+
+@dataclass(eq=False)
+class Model:
+    name: str
+    path: Path
+    files: list[Path]
+    architecture: Architecture
+    tensors: dict[str, Tensor]
+    load_tokenizer: Callable[[], tokenizers.Tokenizer]
+    resident: Resident = field(default_factory=Resident)
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r})"
+
+    @functools.cached_property
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        tokenizer = self.load_tokenizer()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.encode_special_tokens = True  # their text is then plain text, as in llama-perplexity
+        return tokenizer
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the weights and of what the settings mean."""
+        return hashlib.sha256(f"{source.content_hash(self.files)} {self.architecture}".encode()).hexdigest()
+
+    @property
+    def head_name(self) -> str:
+        return EMBEDDING if self.architecture.tied else HEAD
+
+    def load(self, name: str) -> Array:
+        return self.resident.get(name, lambda: to_device(self.tensors[name].read()))
+
+    def optional(self, name: str) -> Array | None:
+        return self.load(name) if name in self.tensors else None
+
+    def load_rows(self, name: str, start: int, stop: int) -> Array:
+        return self.resident.get((name, start, stop), lambda: to_device(self.tensors[name].rows(start, stop)))
+
+
+def _read_tokenizer(path: Path) -> tokenizers.Tokenizer:
+    if not path.is_file():
+        raise InputError(f"{path.parent} has no tokenizer.json")
+    try:
+        return tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise InputError(f"{path} is not a tokenizer: {error}") from None
+
+
+def _read_architecture(folder: Path) -> Architecture:
+    return families.from_config(safetensors_files.read_json(folder / "config.json"))
+
+
+def open_model(model: str | os.PathLike[str]) -> Model:
+    """A hub id, a folder of safetensors, or a GGUF file. Weights stay on disk until they are used."""
+    name = os.fspath(model)
+    path = source.locate(name, _read_architecture)
+    if path.is_file():
+        raise InputError(f"{path} is a file; give the folder that holds config.json")
+    architecture, files = _read_architecture(path), safetensors_files.weight_files(path)
+    stored = {key: tensor for file in files for key, tensor in safetensors_files.open_file(file).items()}
+    tensors = naming.decoder_tensors(architecture, stored)
+    if architecture.tied and HEAD in tensors and not _same_values(tensors[HEAD], tensors.get(EMBEDDING)):
+        architecture = replace(architecture, tied=False)
+    tokenizer = functools.partial(_read_tokenizer, path / "tokenizer.json")
+    return Model(name, path, files, architecture, naming.checked(architecture, tensors), tokenizer)
+
+
+def _same_values(first: Tensor, second: Tensor | None) -> bool:
+    starts = range(0, first.shape[0], 4096)
+    return second is not None and all(np.array_equal(first.rows(i, i + 4096), second.rows(i, i + 4096)) for i in starts)

@@ -1,0 +1,1 @@
+"""Recipes: a format and the steps around it."""

@@ -1,0 +1,220 @@
+"""Quantizing arrays: the public functions that take a recipe's text."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from mxlab.errors import InputError
+from mxlab.formats import codec
+from mxlab.formats.geometry import Geometry
+from mxlab.formats.layouts import Layout
+from mxlab.recipes.basis import WHOLE, Basis, Change
+from mxlab.recipes.parse import parse_recipe
+from mxlab.recipes.recipe import Recipe
+
+MAX_SEED = 2**31 - 1
+
+
+def as_array(x: Any) -> Array:
+    """A JAX array of real numbers. Wider types are rounded to float32."""
+    if isinstance(x, jax.Array):
+        dtype = x.dtype
+    else:
+        x = np.asarray(x)
+        dtype = x.dtype.newbyteorder("=")
+    if not (jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)):
+        raise InputError(f"expected an array of real numbers, got {'text' if dtype.kind in 'US' else dtype}")
+    if isinstance(x, jax.Array):
+        return x
+    with np.errstate(over="ignore"):
+        return jax.device_put(x.astype(np.float32, copy=False))
+
+
+def check_seed(seed: int) -> int:
+    if not 0 <= operator.index(seed) <= MAX_SEED:
+        raise InputError(f"seed must be from 0 to {MAX_SEED}, not {seed}")
+    return int(seed)
+
+
+def _checked_axis(axis: int, shape: Sequence[int]) -> int:
+    rank = max(len(shape), 1)
+    if not -rank <= axis < rank:
+        raise InputError(f"axis {axis} is out of range for shape {tuple(shape)}")
+    return axis % rank
+
+
+def _moved_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return (*shape[:axis], *shape[axis + 1 :], shape[axis]) if shape else (1,)
+
+
+def _to_last(x: Array, axis: int) -> Array:
+    # The barrier keeps the caller's own arithmetic from fusing with the codec's.
+    return jnp.moveaxis(jnp.atleast_1d(lax.optimization_barrier(x).astype(jnp.float32)), axis, -1)
+
+
+def prepare(x: Any, recipe: str, axis: int, imatrix: ArrayLike | None) -> tuple[Array, Recipe, int, Array | None]:
+    """Checked arguments of an array function."""
+    x, parsed = as_array(x), parse_recipe(recipe)
+    axis = _checked_axis(axis, x.shape)
+    width = _moved_shape(x.shape, axis)[-1]
+    parsed.shaping.basis.check(width)
+    if imatrix is None:
+        if parsed.imatrix:
+            raise InputError(f"recipe {recipe!r} needs a weight per column: pass imatrix=")
+        return x, parsed, axis, None
+    importance = as_array(imatrix).astype(jnp.float32)
+    if importance.shape != (width,):
+        raise InputError(f"imatrix needs one weight per column, shape ({width},), not {importance.shape}")
+    return x, replace(parsed, format=parsed.format.searching()), axis, importance
+
+
+def guide(recipe: Recipe, seed: int, importance: Array | None) -> codec.Guide:
+    basis = recipe.shaping.basis
+    if importance is not None:
+        importance = Change(Basis(interleaved=basis.interleaved)).enter(importance)
+        if basis.rotate and importance.size:
+            # Every rotated column is an equal mix of its group's columns.
+            size = basis.size(len(importance))
+            importance = jnp.repeat(importance.reshape(-1, size).mean(-1), size)
+    return codec.Guide(None, importance, jax.random.key(seed) if recipe.format.stochastic else None)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _straight_through(recipe: Recipe, axis: int, seed: int, x: Array, importance: Array | None) -> Array:
+    change = Change(recipe.shaping.basis, seed)
+    y = codec.round_trip(recipe.format, change.enter(_to_last(x, axis)), guide(recipe, seed, importance))
+    return jnp.moveaxis(change.leave(y), -1, axis).reshape(x.shape)
+
+
+@_straight_through.defjvp
+def _pass_tangent(recipe: Recipe, axis: int, seed: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return _straight_through(recipe, axis, seed, *primals), tangents[0].astype(jnp.float32)
+
+
+_fake_quantize = jax.jit(_straight_through, static_argnums=(0, 1, 2))
+
+
+def fake_quantize(x: ArrayLike, recipe: str, axis: int = -1, *, imatrix: ArrayLike | None = None, seed: int = 0) -> Array:
+    """x after a round trip through `recipe`, as float32, with blocks along `axis`.
+
+    Works under `jit` and `vmap`, and its gradient is the identity. `imatrix`, a weight per column, guides
+    a scale search. `seed` sets random signs and stochastic rounding. A block with a NaN or Inf becomes NaN.
+    """
+    array, parsed, axis, importance = prepare(x, recipe, axis, imatrix)
+    return _fake_quantize(parsed, axis, check_seed(seed), array, importance)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Packed:
+    """A quantized array, as a pytree. The quantized axis is last in `codes` (one per padded value) and `fields`."""
+
+    codes: Array
+    fields: dict[str, Array]
+    tensor_scale: Array | None
+    recipe: Recipe = field(metadata={"static": True})
+    shape: tuple[int, ...] = field(metadata={"static": True})
+    axis: int = field(metadata={"static": True})
+    seed: int = field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        return f"Packed({self.recipe.text!r}, shape={self.shape}, bits={self.bits:.6g})"
+
+    @property
+    def scales(self) -> Array | None:
+        """The block scales' codes."""
+        return self.fields.get("scales")
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.recipe.format, _moved_shape(self.shape, self.axis))
+
+    @property
+    def bits(self) -> float:
+        """Stored bits per value, with scales, flags, padding and the tensor scale."""
+        return self.geometry.stored_bits / math.prod(self.shape) if all(self.shape) else math.nan
+
+    def to_bytes(self, layout: str | None = None) -> bytes:
+        """The bytes in layout "ggml", "aos", "soa" or "pairs"; by default the format's own."""
+        return Layout(self.geometry, layout).pack(_encoded(self))
+
+
+def _packed(encoded: codec.Encoded, recipe: Recipe, shape: tuple[int, ...], axis: int, seed: int) -> Packed:
+    geometry = Geometry(recipe.format, _moved_shape(shape, axis))
+    *rows, across = geometry.grid
+    fields = {name: codes.reshape(*rows, across * codes.shape[1]) for name, codes in encoded.fields.items()}
+    return Packed(geometry.to_padded(encoded.codes), fields, encoded.tensor_scale, recipe, shape, axis, seed)
+
+
+def _encoded(packed: Packed) -> codec.Encoded:
+    geometry, shapes = packed.geometry, packed.recipe.format.fields
+    fields = {name: packed.fields[name].reshape(geometry.block_count, shape.length) for name, shape in shapes.items()}
+    return codec.Encoded(geometry.to_blocks(packed.codes), fields, packed.tensor_scale)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _quantize(recipe: Recipe, axis: int, seed: int, x: Array, importance: Array | None) -> Packed:
+    entered = Change(recipe.shaping.basis, seed).enter(_to_last(x, axis))
+    return _packed(codec.encode(recipe.format, entered, guide(recipe, seed, importance)), recipe, x.shape, axis, seed)
+
+
+def quantize(x: ArrayLike, recipe: str, axis: int = -1, *, imatrix: ArrayLike | None = None, seed: int = 0) -> Packed:
+    """x as codes and scales. The arguments are fake_quantize's."""
+    array, parsed, axis, importance = prepare(x, recipe, axis, imatrix)
+    return replace(_quantize(parsed, axis, check_seed(seed), array, importance), recipe=parsed)
+
+
+@jax.jit
+def dequantize(packed: Packed) -> Array:
+    """The float32 values of `packed`, with any rotation undone: what fake_quantize gives."""
+    y = codec.decode(packed.recipe.format, _encoded(packed), packed.geometry.shape)
+    y = Change(packed.recipe.shaping.basis, packed.seed).leave(y)
+    return jnp.moveaxis(y, -1, packed.axis).reshape(packed.shape)
+
+
+def from_bytes(
+    data: Any, recipe: str, shape: int | Sequence[int], axis: int = -1, *, layout: str | None = None, seed: int = 0
+) -> Packed:
+    """The inverse of Packed.to_bytes, from bytes or a uint8 array."""
+    raw = np.frombuffer(data, np.uint8) if isinstance(data, bytes | bytearray | memoryview) else np.asarray(data)
+    if raw.dtype != np.uint8:
+        raise InputError(f"expected bytes or a uint8 array, got {raw.dtype}")
+    lengths = tuple(map(operator.index, np.atleast_1d(shape).tolist()))
+    if min(lengths, default=0) < 0:
+        raise InputError(f"shape {lengths} has a negative length")
+    parsed, axis = parse_recipe(recipe), _checked_axis(axis, lengths)
+    geometry = Geometry(parsed.format, _moved_shape(lengths, axis))
+    parsed.shaping.basis.check(geometry.shape[-1])
+    encoded = Layout(geometry, layout).unpack(raw.reshape(-1))
+    return jax.device_put(_packed(encoded, parsed, lengths, axis, check_seed(seed)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _hadamard(change: Change, axis: int, inverse: bool, x: Array) -> Array:
+    last = _to_last(x, axis)
+    return jnp.moveaxis(change.leave(last) if inverse else change.enter(last), -1, axis).reshape(x.shape)
+
+
+def hadamard(
+    x: ArrayLike, size: int | None = None, axis: int = -1, *, signs: bool = False, seed: int = 0, inverse: bool = False
+) -> Array:
+    """Rotate each run of `size` values along `axis`, by default the whole axis.
+
+    A power of two without signs is its own inverse; undo any other with `inverse=True`.
+    """
+    array = as_array(x)
+    axis = _checked_axis(axis, array.shape)
+    if size is not None and operator.index(size) < 1:
+        raise InputError(f"a rotation's size must be positive, not {size}")
+    basis = Basis(WHOLE if size is None else int(size), signs)
+    basis.check(_moved_shape(array.shape, axis)[-1])
+    return _hadamard(Change(basis, check_seed(seed)), axis, inverse, array)

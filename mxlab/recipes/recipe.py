@@ -1,0 +1,60 @@
+"""A parsed recipe."""
+
+from dataclasses import dataclass, field
+
+from mxlab.formats.catalogue import CATALOGUE
+from mxlab.formats.format import Format
+from mxlab.recipes.basis import Basis
+
+SITES = ("k", "v", "q", "weights", "activations", "embedding", "head")
+CACHE_SITES = ("k", "v")
+TOKEN_SITES = ("k", "v", "q", "activations")
+# Unquantized values are float32 in the simulation, and counted as engines hold them.
+KEPT_BITS = 16
+
+
+@dataclass(frozen=True)
+class Shaping:
+    """The steps that change the basis. A weight shares them with its input, and K with Q."""
+
+    basis: Basis = field(default_factory=Basis)
+    center: bool = False
+    smooth: float | None = None
+    balance: str | None = None
+    awq: bool = False
+    wush: int = 0
+    before_rope: bool = False
+
+    @property
+    def calibrated(self) -> bool:
+        return bool(self.center or self.smooth is not None or self.balance or self.awq or self.wush)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    format: Format
+    shaping: Shaping = field(default_factory=Shaping)
+    imatrix: bool = False
+    gptq: str | None = None
+    sink: int = 0
+    recent: int = 0
+    along_tokens: bool = False
+    text: str = field(default="", compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def is_none(self) -> bool:
+        return self.format == NONE.format
+
+    @property
+    def token_group(self) -> int:
+        """How many tokens of a cache are quantized together."""
+        if not self.along_tokens:
+            return 1
+        struct = self.format.ggml if self.format.layout == "ggml" else None
+        return self.format.tile(0)[1] * (struct.blocks if struct else 1)
+
+
+NONE = Recipe(CATALOGUE["none"].format, text="none")

@@ -1,0 +1,60 @@
+"""Optional inputs. `--shared DIR` names the reference vectors and corpus; `--no-skips` makes a skip a failure."""
+
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shared", help="folder with reference/vectors and corpus")
+    parser.addoption("--llama-cpp", help="prefix of a llama.cpp installation, with bin and lib")
+    parser.addoption("--real", action="store_true", help="run the tests that download pretrained models")
+    parser.addoption("--no-skips", action="store_true", help="fail any test that would be skipped")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("real") and not item.config.getoption("--real"):
+        pytest.skip("downloads a model; pass --real")
+
+
+def _forbid_skip(config, report):
+    if report.skipped and config.getoption("--no-skips"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped, which --no-skips forbids: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _forbid_skip(item.config, (yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _forbid_skip(collector.config, (yield))
+
+
+@pytest.fixture(scope="session")
+def llama_cpp(request):
+    if not request.config.getoption("--llama-cpp"):
+        pytest.skip("needs llama.cpp; pass --llama-cpp=PREFIX")
+    return Path(request.config.getoption("--llama-cpp")).resolve()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_compiled_code():
+    # Thousands of live executables would pass the kernel's limit on memory maps.
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(scope="session")
+def shared(request):
+    if not request.config.getoption("--shared"):
+        pytest.skip("needs the reference data; pass --shared=DIR")
+    return Path(request.config.getoption("--shared")).resolve()
