@@ -50,7 +50,9 @@ def open_file(path: Path) -> dict[str, Tensor]:
     for name, entry in header.items():
         if entry["dtype"] not in DTYPES:
             raise InputError(f"tensor {name!r} in {path} has the type {entry['dtype']}, which mxlab doesn't read")
-        tensors[name] = in_file(path, 8 + length + entry["data_offsets"][0], tuple(entry["shape"]), DTYPES[entry["dtype"]])
+        tensors[name] = in_file(
+            path, 8 + length + entry["data_offsets"][0], tuple(entry["shape"]), DTYPES[entry["dtype"]]
+        )
     return tensors
 
 

@@ -24,7 +24,9 @@ def from_hub(name: str, download: Callable[..., Any], *arguments: Any, **options
         raise InputError(f"{name!r} is neither a path here nor a public repository on huggingface.co") from None
     except (errors.HfHubHTTPError, errors.EntryNotFoundError, OSError) as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise InputError(f"{name} is not a path here, isn't cached, and huggingface.co didn't supply it: {cause}") from None
+        raise InputError(
+            f"{name} is not a path here, isn't cached, and huggingface.co didn't supply it: {cause}"
+        ) from None
 
 
 def locate(model: str, check_settings: Callable[[Path], object]) -> Path:

@@ -61,4 +61,6 @@ def in_file(path: Path, offset: int, shape: tuple[int, ...], dtype: Any, kind: s
 
 
 def in_memory(array: np.ndarray) -> Tensor:
-    return Tensor(array.shape, lambda start, stop: np.atleast_1d(array)[start:stop], 8 * array.itemsize, array.dtype.name)
+    return Tensor(
+        array.shape, lambda start, stop: np.atleast_1d(array)[start:stop], 8 * array.itemsize, array.dtype.name
+    )

@@ -1,6 +1,7 @@
 """The named formats. An entry is data: a new one here reaches every test, table and sweep."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from mxlab.formats import structs
 from mxlab.formats.arithmetic import CompressedTensors, GgmlNvfp4, Rocm, Torchao
@@ -29,7 +30,7 @@ from mxlab.formats.schemes.outliers import PreciseMaximum, ScalePerSign
 from mxlab.formats.schemes.scaled import Cast, Scaled
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entry:
     """`variants` are other tools' encoders, `weight_variant` is the default on weights, `steps` are recipe options."""
 
@@ -39,6 +40,7 @@ class Entry:
     variants: dict[str, Format] = field(default_factory=dict)
     weight_variant: str | None = None
     steps: str = ""
+    definition: dict[str, Any] = field(default_factory=dict)
 
 
 def _mx(element: Grid, rule: str = "floor") -> Format:
@@ -83,7 +85,9 @@ def _mirrored(*magnitudes: float) -> Codebook:
 def _rocm(name: str, element: Grid, block: int, ties: str, rule: str = "mse") -> Format:
     scheme = Scaled(Rocm(), aim=max(element.bounds), row_weights=True)
     half_ue4m3 = replace(E4M3, bias=8)
-    return _in_ggml(Format(element, block, half_ue4m3, rule, scheme, ties), structs.rocm(name, element.bits, 32 // block))
+    return _in_ggml(
+        Format(element, block, half_ue4m3, rule, scheme, ties), structs.rocm(name, element.bits, 32 // block)
+    )
 
 
 def _shared_microexponents(magnitude_bits: int) -> Entry:
@@ -188,6 +192,10 @@ CATALOGUE: dict[str, Entry] = {
     "turboquant2": _turboquant(0.45278, 1.51042),
     "turboquant3": _turboquant(0.24509, 0.75601, 1.34391, 2.15195),
     "turboquant4": _turboquant(0.12840, 0.38805, 0.65676, 0.94234, 1.25623, 1.61805, 2.06902, 2.73259),
+    "turboquant5": _turboquant(
+        *(0.06589, 0.19805, 0.33138, 0.46670, 0.60493, 0.74714, 0.89457, 1.04878),
+        *(1.21180, 1.38634, 1.57623, 1.78723, 2.02873, 2.31774, 2.69112, 3.26073),
+    ),
     "kivi2": _kivi(2),
     "kivi4": _kivi(4),
     "fp8_e4m3": Entry(_cast(E4M3, tensor_scale=True), "FP8 with a scale per tensor", "ml_dtypes"),

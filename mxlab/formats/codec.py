@@ -66,7 +66,9 @@ def _in_pieces(fmt: Format, function: Callable[[Blocks], Any], blocks: Blocks) -
         # The last piece overlaps the one before it, which saves compiling a remainder.
         start = jnp.minimum(index * piece, count - piece)
         part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, piece) if x.ndim else x, blocks)
-        return jax.tree.map(lambda whole, x: lax.dynamic_update_slice_in_dim(whole, x, start, 0), results, function(part))
+        return jax.tree.map(
+            lambda whole, x: lax.dynamic_update_slice_in_dim(whole, x, start, 0), results, function(part)
+        )
 
     empty = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), jax.eval_shape(function, blocks))
     return lax.fori_loop(0, -(-count // piece), fill, empty)
@@ -92,19 +94,26 @@ def round_trip(fmt: Format, x: Array, guide: Guide) -> Array:
     return Geometry(fmt, x.shape).from_blocks(fmt.scheme.restore(fmt, levels, fields, blocks.tensor_scale))
 
 
-class Inspection(NamedTuple):
-    decoded: Array
-    clipped: Array
+def clipped(fmt: Format, blocks: Blocks, fields: Fields, decoded: Array) -> Array:
+    """Which values lay beyond all that their block can hold."""
+    outwards = blocks._replace(values=jnp.copysign(2.0**100 + blocks.peak, blocks.values - decoded), noise=None)
+    return (fmt.scheme.requantize(fmt, outwards, fields) == decoded) & (decoded != blocks.values)
 
 
-def inspect(fmt: Format, x: Array, guide: Guide) -> Inspection:
-    """The round trip, and which values lay beyond all that their block can hold."""
-    blocks, geometry = to_blocks(fmt, x, guide), Geometry(fmt, x.shape)
+def losses(fmt: Format, shape: tuple[int, ...], blocks: Blocks, fields: Fields, decoded: Array) -> Array:
+    """How many values of each row were clipped, and how many became zero, as [2, ...]."""
+    flushed = (decoded == 0) & (blocks.values != 0)
+    marks = (clipped(fmt, blocks, fields, decoded) & ~flushed, flushed)
+    return jnp.stack([Geometry(fmt, shape).from_blocks(mark * jnp.float32(1)).sum(-1) for mark in marks])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def inspect(fmt: Format, x: Array, guide: Guide) -> tuple[Array, Array]:
+    """The round trip, and its losses."""
+    blocks = to_blocks(fmt, x, guide)
     levels, fields = fit(fmt, blocks)
     decoded = fmt.scheme.restore(fmt, levels, fields, blocks.tensor_scale)
-    outwards = blocks._replace(values=jnp.copysign(2.0**100 + blocks.peak, blocks.values - decoded), noise=None)
-    at_limit = fmt.scheme.requantize(fmt, outwards, fields) == decoded
-    return Inspection(geometry.from_blocks(decoded), geometry.from_blocks(at_limit & (decoded != blocks.values)))
+    return Geometry(fmt, x.shape).from_blocks(decoded), losses(fmt, x.shape, blocks, fields, decoded)
 
 
 def to_encoded(fmt: Format, levels: Array, fields: Fields, tensor_scale: Array | None) -> Encoded:

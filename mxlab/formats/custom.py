@@ -37,7 +37,9 @@ def parse_element(spec: Any) -> Grid:
         try:
             levels = tuple(float(level) for level in spec)
         except (TypeError, ValueError):
-            raise InputError(f"an element is a name such as 'e2m1' or 'int4', or a list of levels, not {spec!r}") from None
+            raise InputError(
+                f"an element is a name such as 'e2m1' or 'int4', or a list of levels, not {spec!r}"
+            ) from None
         codebook = Codebook(levels)
         if not 2.0**-20 <= codebook.largest <= 2.0**20:
             raise InputError("a codebook's largest level must lie between 2^-20 and 2^20")

@@ -74,6 +74,9 @@ class CustomRule:
 class Scheme(abc.ABC):
     """How a block's fields are chosen, and how they turn levels into values."""
 
+    # Whether a value's rounding depends on its place in the block.
+    positional = False
+
     def rules(self, fmt: "Format") -> tuple[str, ...]:
         """The scale rules on offer; "function" stands for a user's own."""
         return (str(fmt.scale),)

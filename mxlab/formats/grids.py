@@ -302,7 +302,12 @@ class Codebook(Grid):
         """The least float32 that rounds to `upper`."""
         middle = (lower + upper) / 2
         parity = self.levels.index(lower) % 2 - self.levels.index(upper) % 2
-        tie_rises = {"up": True, "away": middle >= 0, "inward": middle < 0, "even": parity > 0 or (not parity and middle < 0)}
+        tie_rises = {
+            "up": True,
+            "away": middle >= 0,
+            "inward": middle < 0,
+            "even": parity > 0 or (not parity and middle < 0),
+        }
         nearest = np.float32(middle)
         if float(nearest) > middle or (float(nearest) == middle and tie_rises[ties]):
             return float(nearest)

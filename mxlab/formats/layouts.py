@@ -116,7 +116,9 @@ class Layout:
         return sum(map(self._plane_bytes, self.planes)) + 4 * self.geometry.format.tensor_scale
 
     def pack(self, encoded: Encoded) -> bytes:
-        sources = {name: np.asarray(codes).reshape(-1) for name, codes in {"codes": encoded.codes, **encoded.fields}.items()}
+        sources = {
+            name: np.asarray(codes).reshape(-1) for name, codes in {"codes": encoded.codes, **encoded.fields}.items()
+        }
         packed = []
         for plane in self.planes:
             size = self._plane_bytes(plane)
@@ -133,7 +135,9 @@ class Layout:
     def unpack(self, data: np.ndarray) -> Encoded:
         if data.size != self.byte_count:
             shape = self.geometry.shape
-            raise InputError(f"shape {shape} takes {self.byte_count} bytes in layout {self.name!r}, but got {data.size}")
+            raise InputError(
+                f"shape {shape} takes {self.byte_count} bytes in layout {self.name!r}, but got {data.size}"
+            )
         has_tail = self.geometry.format.tensor_scale
         body = data[: data.size - 4 * has_tail].reshape(self.runs, -1)
         blocks, fields, start = self.geometry.block_count, {}, 0

@@ -94,7 +94,9 @@ def moments(blocks: Blocks, levels: Array) -> tuple[Array, Array]:
     return exact.ordered_sum(weighted * blocks.values), exact.ordered_sum(weighted * levels)
 
 
-def least_squares_scale(fmt: Format, blocks: Blocks, first_multiplier: Array, aims: Sequence[float], peak: Array) -> Array:
+def least_squares_scale(
+    fmt: Format, blocks: Blocks, first_multiplier: Array, aims: Sequence[float], peak: Array
+) -> Array:
     """The best unrounded scale. Each trial rounds with `peak` on one of `aims`, then refits the scale."""
 
     def consider(best: tuple[Array, Array], multiplier: Array) -> tuple[tuple[Array, Array], None]:
@@ -138,7 +140,9 @@ def least_squares_range(fmt: Format, blocks: Blocks, low: Array, high: Array, to
         wins = (squares > 0) & (gain > best[0])
         return (jnp.where(wins, gain, best[0]), exact.choose(wins, {"scale": scale, "offset": offset}, best[1])), None
 
-    aims = [(0.0, 0.0)] + [(stretch, stretch / 2 + lead) for stretch in np.linspace(-1, 1, 7) for lead in (-0.25, 0, 0.25)]
+    aims = [(0.0, 0.0)] + [
+        (stretch, stretch / 2 + lead) for stretch in np.linspace(-1, 1, 7) for lead in (-0.25, 0, 0.25)
+    ]
     plain = {"scale": exact.divide(high - low, top), "offset": low}
     best = lax.scan(consider, (jnp.full_like(low, -jnp.inf), plain), jnp.asarray(aims, jnp.float32))[0][1]
     return best["scale"], best["offset"]

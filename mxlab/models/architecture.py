@@ -1,5 +1,6 @@
 """What a decoder is made of, and the tensors that this implies. Names are those of transformers."""
 
+import functools
 from dataclasses import dataclass
 
 from mxlab.models.rope import Rope
@@ -92,6 +93,30 @@ class Architecture:
     layer_input_width: int = 0
     layer_scalars: bool = False
 
+    def __hash__(self) -> int:
+        return hash((self.family, len(self.layers), self.width, self.vocabulary))
+
+    def attention(self, index: int) -> Attention:
+        attention = self.layers[index].attention
+        assert attention, f"layer {index} has no attention"
+        return attention
+
+    def cache_layer(self, index: int) -> int:
+        """The layer whose cache this layer reads."""
+        lender = self.attention(index).cache_of
+        return index if lender is None else lender
+
+    def group_of(self, index: int, linear: str) -> str:
+        return self._groups(index)[linear]
+
+    def linear_shape(self, index: int, linear: str) -> Shape:
+        return self.linears(index)[self.group_of(index, linear)][linear]
+
+    @functools.lru_cache(maxsize=512)  # noqa: B019
+    def _groups(self, index: int) -> dict[str, str]:
+        return {name: group for group, names in self.linears(index).items() for name in names}
+
+    @functools.lru_cache(maxsize=512)  # noqa: B019
     def linears(self, index: int) -> dict[str, dict[str, Shape]]:
         """A layer's linear weights as (outputs, inputs), grouped by the input that they share."""
         layer, width = self.layers[index], self.width

@@ -57,7 +57,9 @@ class _Tile(NamedTuple):
     def scores(self) -> Array:
         scores = _einsum("grtd,gsd->grts", self.q, self.cache.k)
         if kept := self.cache.kept_k:
-            scores = jnp.where(kept.seen_by(self.queries, self.keys), _einsum("grtd,gsd->grts", self.q, kept.values), scores)
+            scores = jnp.where(
+                kept.seen_by(self.queries, self.keys), _einsum("grtd,gsd->grts", self.q, kept.values), scores
+            )
         return jnp.where(self.visible, scores, -jnp.inf)
 
     def attend(self) -> tuple[Array, Array, Array]:

@@ -26,8 +26,8 @@ class State(NamedTuple):
 class Block:
     """One layer. `project`, `store` and `attend` are the sites."""
 
-    def __init__(self, model: Model, index: int) -> None:
-        self.model, self.index, self.architecture = model, index, model.architecture
+    def __init__(self, model: Model, index: int, dtype: str = "float32") -> None:
+        self.model, self.index, self.architecture, self.dtype = model, index, model.architecture, dtype
         self.layer = model.architecture.layers[index]
         self.linears = model.architecture.linears(index)
 
@@ -40,9 +40,14 @@ class Block:
     def weight(self, group: str, name: str) -> Array:
         return self.tensor(f"{name}.weight")
 
-    def project(self, group: str, x: Array, rows: int | None = None) -> list[Array]:
-        """The outputs of the linear layers that share the input x. An expert's x is zero past its first `rows`."""
-        return [stages.linear(x, self.weight(group, name), self.optional(f"{name}.bias")) for name in self.linears[group]]
+    def operand(self, group: str, name: str) -> Array:
+        return self.weight(group, name).astype(self.dtype)
+
+    def project(self, group: str, x: Array, tokens: np.ndarray | None = None) -> list[Array]:
+        """The outputs of the linear layers that share the input x. An expert's x has its `tokens`, then zero rows."""
+        return [
+            stages.linear(x, self.operand(group, name), self.optional(f"{name}.bias")) for name in self.linears[group]
+        ]
 
     def store(self, k: Array, v: Array) -> Cache:
         """The cache, from K before RoPE and V."""
@@ -105,13 +110,15 @@ class Block:
         output = delta_net.mix(net, mixed, rate, step, *constants)
         return stages.activate("silu", gate.reshape(output.shape), self._norm("linear_attn.norm", output))
 
-    def _mlp(self, name: str, x: Array, rows: int | None = None) -> Array:
-        inner = self.project(f"{name}.input", x, rows)
+    def _mlp(self, name: str, x: Array, tokens: np.ndarray | None = None) -> Array:
+        inner = self.project(f"{name}.input", x, tokens)
         clamp = self.layer.experts and self.layer.experts.clamp
-        hidden = stages.clamped_swiglu(*clamp, *inner) if clamp else stages.activate(self.architecture.activation, *inner)
-        if rows is not None:
-            hidden *= np.arange(len(hidden))[:, None] < rows
-        return self.project(f"{name}.hidden", hidden, rows)[0]
+        hidden = (
+            stages.clamped_swiglu(*clamp, *inner) if clamp else stages.activate(self.architecture.activation, *inner)
+        )
+        if tokens is not None:
+            hidden *= np.arange(len(hidden))[:, None] < len(tokens)
+        return self.project(f"{name}.hidden", hidden, tokens)[0]
 
     def _feed_forward(self, x: Array, residual: Array) -> Array:
         experts = self.layer.experts
@@ -130,7 +137,9 @@ class Block:
 
     def _experts(self, experts: Experts, x: Array, routed_by: Array) -> Array:
         flat = x.reshape(-1, x.shape[-1])
-        logits = stages.linear(routed_by.reshape(flat.shape), self.tensor("mlp.router.weight"), self.optional("mlp.router.bias"))
+        logits = stages.linear(
+            routed_by.reshape(flat.shape), self.tensor("mlp.router.weight"), self.optional("mlp.router.bias")
+        )
         shares, chosen = stages.route(experts.active, experts.normalise, logits)
         if experts.beside_dense:
             shares *= self.tensor("router.per_expert_scale")[chosen]
@@ -140,7 +149,7 @@ class Block:
             # Padding to a power of two keeps compiled shapes few; the padding's tokens are out of range.
             padding = max(1 << (len(places) - 1).bit_length(), 32) - len(places)
             tokens, slots = np.pad(places, [(0, padding), (0, 0)], constant_values=len(flat)).T
-            output = self._mlp(f"mlp.experts.{expert}", stages.gather_rows(flat, tokens), len(places))
+            output = self._mlp(f"mlp.experts.{expert}", stages.gather_rows(flat, tokens), places[:, 0])
             total = stages.add_rows(total, output, shares, tokens, slots)
         return total.reshape(x.shape)
 

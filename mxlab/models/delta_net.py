@@ -40,7 +40,9 @@ def mix(net: DeltaNet, mixed: Array, rate: Array, step: Array, taps: Array, step
     mixed = jax.nn.silu(sum(history[:, tap : tap + length] * taps[:, 0, tap] for tap in range(net.taps)))
     keys = net.key_heads * net.key_size
     q, k, v = jnp.split(mixed, [keys, 2 * keys], -1)
-    q, k = (_unit(x.reshape(chunks, length, -1, net.key_size)).repeat(net.value_heads // net.key_heads, 2) for x in (q, k))
+    q, k = (
+        _unit(x.reshape(chunks, length, -1, net.key_size)).repeat(net.value_heads // net.key_heads, 2) for x in (q, k)
+    )
     log_decay = -jnp.exp(log_rate) * jax.nn.softplus(step + step_bias)
 
     def spans(x: Array) -> Array:

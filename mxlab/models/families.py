@@ -35,7 +35,9 @@ def _activation(name: str) -> str:
     return ACTIVATIONS[name]
 
 
-def _layer_types(config: Config, default: Callable[[int], str], allowed: tuple[str, ...] = (SLIDING, FULL)) -> list[str]:
+def _layer_types(
+    config: Config, default: Callable[[int], str], allowed: tuple[str, ...] = (SLIDING, FULL)
+) -> list[str]:
     count = config["num_hidden_layers"]
     types = config.get("layer_types") or [default(index) for index in range(count)]
     if len(types) != count or set(types) - set(allowed):
@@ -54,7 +56,10 @@ def _rope_settings(config: Config, theta: float = 10000.0) -> dict[str, Any]:
 
 def _attention(config: Config, kind: str, settings: Config, **features: Any) -> Attention:
     heads = config["num_attention_heads"]
-    kv_heads, size = config.get("num_key_value_heads") or heads, config.get("head_dim") or config["hidden_size"] // heads
+    kv_heads, size = (
+        config.get("num_key_value_heads") or heads,
+        config.get("head_dim") or config["hidden_size"] // heads,
+    )
     if heads % kv_heads:
         raise InputError(f"{heads} attention heads don't divide among {kv_heads} K/V heads")
     partial = settings.get("partial_rotary_factor") or 1
@@ -157,7 +162,11 @@ def _gemma3(config: Config) -> Architecture:
     given = config.get("rope_parameters") or {}
     settings = {
         SLIDING: {"rope_theta": config.get("rope_local_base_freq", 1e4), **given.get(SLIDING, {})},
-        FULL: {"rope_theta": config.get("rope_theta", 1e6), **given.get(FULL, {}), **(config.get("rope_scaling") or {})},
+        FULL: {
+            "rope_theta": config.get("rope_theta", 1e6),
+            **given.get(FULL, {}),
+            **(config.get("rope_scaling") or {}),
+        },
     }
     mixers = [_attention(config, kind, settings[kind], qk_norm=True) for kind in _gemma_types(config)]
     scale = config["query_pre_attn_scalar"] ** -0.5
@@ -173,7 +182,10 @@ def _gemma4_overrides(config: Config, index: int, kind: str) -> Config:
     if kind != FULL:
         return {}
     heads = config.get("attention_k_eq_v") and config.get("num_global_key_value_heads")
-    return {"head_dim": config.get("global_head_dim", 512), "num_key_value_heads": heads or config["num_key_value_heads"]}
+    return {
+        "head_dim": config.get("global_head_dim", 512),
+        "num_key_value_heads": heads or config["num_key_value_heads"],
+    }
 
 
 def _gemma4(config: Config) -> Architecture:

@@ -25,16 +25,18 @@ RESIDENT_BYTES = 2**30
 
 
 class Resident:
-    """Arrays kept for reuse, up to a number of bytes; the least recently used go first."""
+    """Arrays kept for reuse, up to a number of bytes. Past that the least recently used go, or no more are kept."""
 
-    def __init__(self, limit: int = RESIDENT_BYTES) -> None:
-        self.limit, self.used = limit, 0
-        self.entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+    def __init__(self, limit: int = RESIDENT_BYTES, evicts: bool = True) -> None:
+        self.limit, self.evicts, self.used = limit, evicts, 0
+        self.entries: OrderedDict[Any, tuple[Any, int]] = OrderedDict()
 
     def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self.entries:
             value = make()
             size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(value))
+            if not self.evicts and self.used + size > self.limit:
+                return value
             while self.entries and self.used + size > self.limit:
                 self.used -= self.entries.popitem(last=False)[1][1]
             self.entries[key], self.used = (value, size), self.used + size

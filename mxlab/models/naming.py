@@ -75,7 +75,9 @@ def checked(architecture: Architecture, tensors: dict[str, Tensor]) -> dict[str,
         if name not in tensors:
             raise InputError(f"the checkpoint lacks the tensor {name}")
     takes_bias = re.compile(r"(_proj|router|norm)\.weight$" if architecture.layer_norm else r"(_proj|router)\.weight$")
-    biases = {name.removesuffix("weight") + "bias": shape[:1] for name, shape in shapes.items() if takes_bias.search(name)}
+    biases = {
+        name.removesuffix("weight") + "bias": shape[:1] for name, shape in shapes.items() if takes_bias.search(name)
+    }
     # A layer that borrows its cache may still carry the projections that it doesn't use.
     unused = re.compile(r"layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\..*")
     used = {}

@@ -16,10 +16,23 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def _product(indices: str, x: Array, weight: Array) -> Array:
+    rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
+    y = jnp.einsum(indices, rows, weight, precision="highest", preferred_element_type=jnp.float32)
+    return y.reshape(*x.shape[:-1], -1)
+
+
 @jax.jit
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
-    y = jnp.einsum("ti,oi->to", x.reshape(-1, x.shape[-1]), weight, precision="highest").reshape(*x.shape[:-1], -1)
+    """x Wᵀ + b, with operands of the weight's type and float32 sums."""
+    y = _product("ti,oi->to", x, weight)
     return y if bias is None else y + bias
+
+
+@jax.jit
+def linear_transposed(gradients: list[Array], weights: list[Array]) -> Array:
+    """The gradient at the input that some linear layers share."""
+    return functools.reduce(jnp.add, (_product("to,oi->ti", g, w) for g, w in zip(gradients, weights, strict=True)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

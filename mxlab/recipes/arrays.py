@@ -103,7 +103,9 @@ def _pass_tangent(recipe: Recipe, axis: int, seed: int, primals: tuple, tangents
 _fake_quantize = jax.jit(_straight_through, static_argnums=(0, 1, 2))
 
 
-def fake_quantize(x: ArrayLike, recipe: str, axis: int = -1, *, imatrix: ArrayLike | None = None, seed: int = 0) -> Array:
+def fake_quantize(
+    x: ArrayLike, recipe: str, axis: int = -1, *, imatrix: ArrayLike | None = None, seed: int = 0
+) -> Array:
     """x after a round trip through `recipe`, as float32, with blocks along `axis`.
 
     Works under `jit` and `vmap`, and its gradient is the identity. `imatrix`, a weight per column, guides

@@ -1,5 +1,6 @@
 """The text form of a recipe, `name:option=value:flag`, and the names that users define."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -35,16 +36,17 @@ FLAGS = ("signs", "center", "imatrix", "awq")
 OPTIONAL_VALUES = ("smooth", "balance", "gptq", "wush")
 WEIGHT_SITES = ("weights", "embedding", "head")
 
+_BUILT_IN = CATALOGUE | {alias: CATALOGUE[target] for alias, target in ALIASES.items()}
 _defined: dict[str, Entry] = {}
 
 
 def user_entry(name: str, definition: Mapping[str, Any]) -> Entry:
     if not (isinstance(name, str) and re.fullmatch(r"[^\s:,]+", name)):
         raise InputError(f"the format name {name!r} must be one word, without ':' or ','")
-    if name.lower() in CATALOGUE or name.lower() in ALIASES:
+    if name.lower() in _BUILT_IN:
         raise InputError(f"{name!r} is a built-in format; give yours another name")
     try:
-        return Entry(custom.from_definition(definition), "your own", "")
+        return Entry(custom.from_definition(definition), "your own", "", definition=dict(definition))
     except InputError as error:
         raise InputError(f"format {name!r}: {error}") from None
 
@@ -60,6 +62,11 @@ def define_format(name: str, **definition: Any) -> str:
     """
     _defined[name] = user_entry(name, definition)
     return name
+
+
+def user_entries(formats: Mapping[str, Mapping[str, Any]]) -> dict[str, Entry]:
+    """The names from define_format, and these."""
+    return _defined | {name: user_entry(name, definition) for name, definition in formats.items()}
 
 
 def _split(text: str) -> dict[str, str | None]:
@@ -113,6 +120,8 @@ def _shaping(options: Mapping[str, str | None], site: str, block: int) -> Shapin
         raise InputError("wush brings its own rotation; leave out rotate")
     if options.get("gptq") == "mr" and "rotate" not in options:
         rotate = block
+    if options.get("balance") == "matrix" and "rotate" not in options:
+        rotate = WHOLE
     if "signs" in options and not (rotate or wush):
         raise InputError("signs needs a rotation: add rotate=N")
     if sum(name in options for name in ("smooth", "balance", "awq", "wush")) > 1:
@@ -133,14 +142,16 @@ def _build(entry: Entry, options: dict[str, str | None], site: str) -> Recipe:
     for name in options:
         if site not in STEPS.get(name, _EVERYWHERE):
             places = ", ".join(place for place in STEPS[name] if place != ARRAY)
-            raise InputError(f"{name} is a step of a sweep's {places}, not of {'a lone array' if site == ARRAY else site}")
+            raise InputError(
+                f"{name} is a step of a sweep's {places}, not of {'a lone array' if site == ARRAY else site}"
+            )
     variant = options.get("variant") or (entry.weight_variant if site in WEIGHT_SITES else None)
     if variant and variant not in entry.variants:
         raise unknown("variant", variant, entry.variants) if entry.variants else InputError("it has no variants")
     fmt = entry.variants[variant] if variant else entry.format
     fmt = custom.altered(fmt, {name: options[name] for name in custom.OPTIONS if name in options})
     gptq = _choice(options, "gptq", "plain", "mr")
-    if "imatrix" in options or gptq == "mr":
+    if "imatrix" in options:
         if "scale" in options and not fmt.searches:
             raise InputError(f"scale={fmt.scale} doesn't search, so importance weights can't guide it")
         fmt = fmt.searching()
@@ -150,7 +161,9 @@ def _build(entry: Entry, options: dict[str, str | None], site: str) -> Recipe:
     if along_tokens and fmt.block is None:
         raise InputError("axis=tokens needs blocks of a fixed length")
     if site in TOKEN_SITES and isinstance(fmt.block, tuple) and not along_tokens:
-        raise InputError(f"a tile at {site} would read later tokens; use block={fmt.block[1]}, or axis=tokens in a cache")
+        raise InputError(
+            f"a tile at {site} would read later tokens; use block={fmt.block[1]}, or axis=tokens in a cache"
+        )
     shaping = _shaping(options, site, fmt.tile(32)[1])
     counts = _count(options, "sink"), _count(options, "recent")
     return Recipe(fmt, shaping, "imatrix" in options, gptq, *counts, along_tokens)
@@ -161,13 +174,18 @@ def parse_recipe(text: str, site: str = ARRAY, formats: Mapping[str, Entry] | No
     if not isinstance(text, str):
         raise InputError(f"a recipe is text such as 'mxfp4:rotate=32', not {text!r}")
     text = text.strip()
-    name, _, rest = (part.strip() for part in text.partition(":"))
-    entries = {**CATALOGUE, **{alias: CATALOGUE[target] for alias, target in ALIASES.items()}, **_defined, **(formats or {})}
+    name = text.partition(":")[0].strip()
+    entries = {**_BUILT_IN, **_defined, **(formats or {})}
     entry = entries.get(name) or entries.get(name.lower())
     if entry is None:
         raise unknown("format", name.lower(), entries)
+    return _parse(entry, text, site)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(entry: Entry, text: str, site: str) -> Recipe:
     try:
-        options = _split(rest)
+        options = _split(text.partition(":")[2])
         defaults = {} if options.get("rotate") in ("none", "0") else _split(entry.steps)
         return replace(_build(entry, defaults | options, site), text=text)
     except InputError as error:

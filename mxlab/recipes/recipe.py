@@ -1,8 +1,12 @@
 """A parsed recipe."""
 
+import functools
+import hashlib
+import json
 from dataclasses import dataclass, field
 
 from mxlab.formats.catalogue import CATALOGUE
+from mxlab.formats.custom import describe
 from mxlab.formats.format import Format
 from mxlab.recipes.basis import Basis
 
@@ -24,6 +28,7 @@ class Shaping:
     awq: bool = False
     wush: int = 0
     before_rope: bool = False
+    awq_format: Format | None = None
 
     @property
     def calibrated(self) -> bool:
@@ -44,7 +49,15 @@ class Recipe:
     def __str__(self) -> str:
         return self.text
 
-    @property
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the full definition, however it was spelt."""
+        return hashlib.sha256(json.dumps(describe(self)).encode()).hexdigest()[:20]
+
+    @functools.cached_property
     def is_none(self) -> bool:
         return self.format == NONE.format
 

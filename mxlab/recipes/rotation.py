@@ -83,7 +83,9 @@ def rotate(x: Array, size: int, inverse: bool = False) -> Array:
     order, norm = paley_order(size), np.float32(1 / math.sqrt(size))
     y = _butterfly(x if size <= NORMALISED_LAST else exact.settle(x * norm), size // order)
     if order > 1:
-        y = _signed_sums(_paley(order) if inverse else _paley(order).T, y.reshape(-1, order, size // order)).reshape(x.shape)
+        y = _signed_sums(_paley(order) if inverse else _paley(order).T, y.reshape(-1, order, size // order)).reshape(
+            x.shape
+        )
     return exact.settle(y * norm) if size <= NORMALISED_LAST else y
 
 

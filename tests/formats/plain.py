@@ -112,7 +112,7 @@ def macro_block(x, factor):
 
 def lloyd_max(bits):
     levels = np.linspace(-2, 2, 2**bits)
-    for _ in range(1000):
+    for _ in range(8000):
         edges = np.concatenate([[-np.inf], (levels[1:] + levels[:-1]) / 2, [np.inf]])
         levels = -np.diff(norm.pdf(edges)) / np.diff(norm.cdf(edges))
     return lambda x, _: scaled(x, f16(np.sqrt(np.mean(x**2))), levels)
@@ -136,7 +136,11 @@ PLAIN = {
     "mxint6": ((1, 32), mxint(6), 6.25),
     "nvint4": ((1, 16), lambda x, peak: two_level(x, peak / (7 * 448), 7, np.arange(-7, 8)), 4.5),
     "nvfp4:block=16x16": ((16, 16), lambda x, peak: two_level(x, peak / 2688, 6, signed(E2M1)), 4 + 8 / 256),
-    "four_over_six": ((1, 16), lambda x, peak: best(x, [two_level(x, peak / 1536, aim, signed(E2M1)) for aim in (6, 4)]), 4.5),
+    "four_over_six": (
+        (1, 16),
+        lambda x, peak: best(x, [two_level(x, peak / 1536, aim, signed(E2M1)) for aim in (6, 4)]),
+        4.5,
+    ),
     "if4": ((1, 16), int_or_float(E2M1, 7), 4.5),
     "if6_e2m3": ((1, 16), int_or_float(E2M3, 31), 6.5),
     "if6_e3m2": ((1, 16), int_or_float(E3M2, 31), 6.5),
@@ -157,6 +161,8 @@ PLAIN = {
     "turboquant2:rotate=none": ((1, 256), lloyd_max(2), 2.0625),
     "turboquant3:rotate=none": ((1, 256), lloyd_max(3), 3.0625),
     "turboquant4:rotate=none": ((1, 256), lloyd_max(4), 4.0625),
+    "turboquant5:rotate=none": ((1, 256), lloyd_max(5), 5.0625),
+    "fp4_ue4m3": ((1, 16), lambda x, _: two_level(x, 1, 6, signed(E2M1)), 4.5),
     "kivi2": ((1, 32), kivi(2), 3),
     "kivi4": ((1, 32), kivi(4), 5),
     "fp8_e4m3": ((1, 256), lambda x, peak: scaled(x, peak / 448, signed(E4M3)), 8),
@@ -164,7 +170,11 @@ PLAIN = {
     "fp8_channel": ((1, 256), fp8, 8.125),
     "deepseek_fp8": ((128, 128), fp8, 8 + 32 / 128**2),
     "mxfp4:scale=mse": ((1, 32), lambda x, _: best(x, [scaled(x, 2.0**k, signed(E2M1)) for k in range(-16, 12)]), 4.25),
-    "nvfp4:scale=mse": ((1, 16), lambda x, peak: best(x, [scaled(x, s * peak / 2688, signed(E2M1)) for s in E4M3[8:]]), 4.5),
+    "nvfp4:scale=mse": (
+        (1, 16),
+        lambda x, peak: best(x, [scaled(x, s * peak / 2688, signed(E2M1)) for s in E4M3[8:]]),
+        4.5,
+    ),
 }
 
 

@@ -101,7 +101,9 @@ def just_below_a_half(x, name):
     """Values one float under half the least step, which references that add 0.5 send up."""
     least = {"mxfp4": -1, "mxfp6_e2m3": -3, "mxfp6_e3m2": -4, "mxfp8_e4m3": -9, "mxfp8_e5m2": -16, "mxint8": -6}
     scales = np.repeat(np.asarray(mxlab.quantize(x, name).scales, np.int32) - 127, 32, -1)
-    return np.abs(x) == np.ldexp(float(np.nextafter(np.float32(0.5), np.float32(0))), scales + least[name.split(":")[0]])
+    return np.abs(x) == np.ldexp(
+        float(np.nextafter(np.float32(0.5), np.float32(0))), scales + least[name.split(":")[0]]
+    )
 
 
 @pytest.mark.parametrize(("suffix", "ties"), [("even", "even"), ("nearest", "away")])
@@ -112,7 +114,9 @@ def test_microxcaling(load, x, name, suffix, ties):
     np.testing.assert_array_equal(mxlab.fake_quantize(x, f"{name}:ties={ties}")[rows], expected[rows])
 
 
-@pytest.mark.parametrize(("entry", "rule", "layout"), [("aos", "floor", "aos"), ("soa", "round", "soa"), ("soa_hadamard", "round", "soa")])
+@pytest.mark.parametrize(
+    ("entry", "rule", "layout"), [("aos", "floor", "aos"), ("soa", "round", "soa"), ("soa_hadamard", "round", "soa")]
+)
 @pytest.mark.parametrize("name", MX)
 def test_mxfp_kv_fork(load, x, name, entry, rule, layout):
     vectors = load("mxfp_kv", f"{name}_{entry}")

@@ -43,7 +43,13 @@ def test_worked_example(recipe, x, expected):
 
 @pytest.mark.parametrize(
     ("rule", "scales"),
-    [("floor", [127] * 3), ("even", [127, 127, 128]), ("rceil", [127, 128, 128]), ("ceil", [128] * 3), ("round", [127, 128, 128])],
+    [
+        ("floor", [127] * 3),
+        ("even", [127, 127, 128]),
+        ("rceil", [127, 128, 128]),
+        ("ceil", [128] * 3),
+        ("round", [127, 128, 128]),
+    ],
 )
 def test_scale_rules(rule, scales):
     assert mxlab.quantize([[5], [6.5], [7]], f"mxfp4:scale={rule}").scales.ravel().tolist() == scales

@@ -90,7 +90,9 @@ def test_mxint8_agrees_with_gfloat_apart_from_minus_two():
 
 
 @pytest.mark.parametrize("ties", ["even", "away", "inward"])
-@pytest.mark.parametrize("spec", ["e3m0", "e2m0", "e1m2", "e4m0", "e3m4", "int3", (-3, -1, 0, 0.3, 2), tuple(range(-40, 30))])
+@pytest.mark.parametrize(
+    "spec", ["e3m0", "e2m0", "e1m2", "e4m0", "e3m4", "int3", (-3, -1, 0, 0.3, 2), tuple(range(-40, 30))]
+)
 def test_any_grid_rounds_to_the_nearest_of_its_codes(spec, ties):
     grid = parse_element(spec)
     values = np.asarray(grid.decode(jnp.arange(2**grid.bits)))

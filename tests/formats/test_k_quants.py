@@ -15,7 +15,9 @@ pytestmark = pytest.mark.parametrize("name", ["q4_k", "q5_k", "q6_k"])
 def test_gguf_decodes_our_bytes(name):
     x = weight_like(32, 512)
     data = np.frombuffer(mxlab.quantize(x, name).to_bytes(), np.uint8).reshape(32, -1)
-    np.testing.assert_array_equal(gguf.dequantize(data, gguf.GGMLQuantizationType[name.upper()]), mxlab.fake_quantize(x, name))
+    np.testing.assert_array_equal(
+        gguf.dequantize(data, gguf.GGMLQuantizationType[name.upper()]), mxlab.fake_quantize(x, name)
+    )
 
 
 @pytest.mark.parametrize(

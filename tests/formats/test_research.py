@@ -27,7 +27,9 @@ def test_importance_weights_guide_the_least_error_scale():
     x, importance = gaussian(64, 32), np.exp(3 * gaussian(32, seed=1))
 
     def weighted(block, _):
-        return plain.best(block, [plain.scaled(block, 2.0**k, plain.signed(plain.E2M1)) for k in range(-20, 9)], importance)
+        return plain.best(
+            block, [plain.scaled(block, 2.0**k, plain.signed(plain.E2M1)) for k in range(-20, 9)], importance
+        )
 
     y = mxlab.fake_quantize(x, "mxfp4:scale=mse", imatrix=importance)
     np.testing.assert_array_equal(y, plain.by_tiles(x, (1, 32), weighted))
@@ -87,11 +89,13 @@ def test_hif4_ratio():
 
 @pytest.mark.parametrize(("sigma", "errors"), [(0.1, (7.33, 9.06)), (0.015, (13.01, 11.96)), (0.005, (55.4, 18.5))])
 def test_block_8_loses_to_block_16_on_small_values(sigma, errors):
-    assert [error(f"nvfp4:tensor_scale=none:block={n}", sigma) for n in (8, 16)] == pytest.approx(errors, rel=0.015)
+    assert [error(f"fp4_ue4m3:block={n}", sigma) for n in (8, 16)] == pytest.approx(errors, rel=0.015)
     assert [error(f"fp4_ue5m3:block={n}", sigma) for n in (8, 16)] == pytest.approx((7.3, 9.05), rel=0.015)
 
 
-@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q5_0", "q8_0", "iq4_nl", "nf4", "if4", "mxint4", "kivi2", "fp8_channel"])
+@pytest.mark.parametrize(
+    "name", ["q4_0", "q4_1", "q5_0", "q8_0", "iq4_nl", "nf4", "if4", "mxint4", "kivi2", "fp8_channel"]
+)
 def test_a_search_beats_the_plain_rule(name):
     x = weight_like(256, 256)
     assert nmse(x, mxlab.fake_quantize(x, f"{name}:scale=mse")) < 0.99 * nmse(x, mxlab.fake_quantize(x, name))
@@ -99,7 +103,9 @@ def test_a_search_beats_the_plain_rule(name):
 
 def test_a_definition_rebuilds_catalogue_formats():
     x = weight_like(16, 128)
-    assert_same_bits(mxlab.fake_quantize(x, mxlab.define_format("mine", element="e2m1")), mxlab.fake_quantize(x, "mxfp4"))
+    assert_same_bits(
+        mxlab.fake_quantize(x, mxlab.define_format("mine", element="e2m1")), mxlab.fake_quantize(x, "mxfp4")
+    )
     mxlab.define_format("mine", element=plain.NF4, block=64, scale_type="f32")
     assert_same_bits(mxlab.fake_quantize(x, "mine"), mxlab.fake_quantize(x, "nf4"))
 

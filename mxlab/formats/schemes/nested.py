@@ -24,6 +24,7 @@ class Nested(Scheme):
     """A scheme whose finest scale covers `part` values. Inside, arrays are [blocks, parts, part]."""
 
     part: int
+    positional = True
 
     def check(self, fmt: Format) -> None:
         if not isinstance(fmt.block, int) or fmt.block % self.unit:
@@ -95,7 +96,8 @@ class KQuant(Nested):
         shared = {name: jnp.repeat(codes, self.parts(fmt), 0) for name, codes in fields.items()}
         nudges = [(0, 0), (-1, 0), (1, 0)] + [(a, b) for a in (-1, 0, 1) for b in (-1, 1)] * (len(wanted) - 1)
         candidates = [
-            shared | {f"sub_{n}": self.multiples.nearest_code(nearest[n] + by) for n, by in zip(wanted, nudge, strict=False)}
+            shared
+            | {f"sub_{n}": self.multiples.nearest_code(nearest[n] + by) for n, by in zip(wanted, nudge, strict=False)}
             for nudge in nudges
         ]
         best = search.best_candidate(replace(fmt, block=self.part), parts, candidates)
@@ -162,7 +164,9 @@ class HiFloat(Nested):
         return x * (self._inverse(fmt, fields["scales"])[..., None] * exact.power_of_two(-self._doublings(fields)))
 
     def scale_up(self, fmt: Format, levels: Array, fields: Fields) -> Array:
-        return levels * (fmt.scale_type.decode(fields["scales"])[..., None] * exact.power_of_two(self._doublings(fields)))
+        return levels * (
+            fmt.scale_type.decode(fields["scales"])[..., None] * exact.power_of_two(self._doublings(fields))
+        )
 
 
 @dataclass(frozen=True)

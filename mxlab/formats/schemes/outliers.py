@@ -21,6 +21,8 @@ class PreciseMaximum(Scheme):
     The scale byte 0 marks a zero block.
     """
 
+    positional = True
+
     def check(self, fmt: Format) -> None:
         if not isinstance(fmt.block, int) or fmt.block > 256:
             raise InputError("an MX+ block holds at most 256 values in a row, as its index is one byte")

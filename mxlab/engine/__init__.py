@@ -1,0 +1,1 @@
+"""Running a model under plans: calibrate, measure, predict."""

@@ -1,0 +1,175 @@
+"""Statistics of the unquantized model on calibration text: gathered once, stored by layer, shared by recipes."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mxlab.engine import trace
+from mxlab.engine.setup import Setup
+from mxlab.errors import InputError
+from mxlab.models import decoder
+from mxlab.models.attention import Cache
+from mxlab.recipes.tables import Moments, Statistics
+from mxlab.text import token_hash
+
+# A chunk's first tokens are attention sinks, unlike the rest of a cache.
+SKIPPED_TOKENS = 4
+EXTREME_CHUNKS, EXTREME_TOKENS = 2, 64
+GRADIENT_CHUNKS = 16
+CACHED = ("k", "k_before", "v")
+
+
+@jax.jit
+def _channel_sums(x: Array) -> Array:
+    return jnp.stack([x.sum(0), jnp.abs(x).sum(0), (x * x).sum(0), jnp.abs(x).max(0)])
+
+
+@jax.jit
+def _outer(x: Array) -> Array:
+    return jnp.einsum("t...i,t...j->...ij", x, x, precision="highest")
+
+
+def _cache_rows(x: Array) -> Array:
+    return x[:, min(SKIPPED_TOKENS, x.shape[1] // 4) :].reshape(-1, *x.shape[2:])
+
+
+class _Gathering(decoder.Block):
+    """A layer that adds up the statistics of all the batches that it runs."""
+
+    def __init__(self, setup: Setup, index: int, kinds: Collection[str]) -> None:
+        super().__init__(setup.model, index, setup.dtype)
+        self.kinds = kinds
+        self.sums: dict[str, dict[str, Any]] = {kind: defaultdict(float) for kind in kinds}
+
+    def _see(self, name: str, rows: Array, count: int) -> None:
+        if "extremes" in self.kinds:
+            values, kept = np.asarray(rows), self.sums["extremes"].get(name)
+            values = values if kept is None else np.concatenate([kept, values])
+            flat = values.reshape(len(values), -1)
+            sizes = np.abs(flat).max(1), np.linalg.norm(flat, axis=1)
+            self.sums["extremes"][name] = values[np.unique([np.argsort(size)[-EXTREME_TOKENS:] for size in sizes])]
+        if "moments" in self.kinds and name != "q":
+            sums, (*totals, peak) = self.sums["moments"], np.asarray(_channel_sums(rows), np.float64)
+            sums[f"{name}/count"] += count
+            sums[f"{name}/totals"] += np.array(totals)
+            sums[f"{name}/peak"] = np.maximum(sums[f"{name}/peak"], peak)
+            if name in CACHED:
+                sums[name] += np.asarray(_outer(rows), np.float64)
+        if "products" in self.kinds and name not in (*CACHED, "q"):
+            self.sums["products"][name] += np.asarray(_outer(rows))
+
+    def project(self, group: str, x: Array, tokens: np.ndarray | None = None) -> list[Array]:
+        rows = x.reshape(-1, x.shape[-1])
+        self._see(group, rows, len(rows if tokens is None else tokens))
+        return super().project(group, x, tokens)
+
+    def store(self, k: Array, v: Array) -> Cache:
+        cache = super().store(k, v)
+        for name, x in zip(CACHED, (cache.k, k, v), strict=True):
+            rows = x.reshape(-1, *x.shape[2:]) if "extremes" in self.kinds else _cache_rows(x)
+            self._see(name, rows, len(rows))
+        return cache
+
+    def attend(self, q: Array, cache: Cache) -> Array:
+        self._see("q", q.reshape(-1, *q.shape[2:]), 0)
+        return super().attend(q, cache)
+
+
+class Calibration:
+    def __init__(self, setup: Setup, chunks: np.ndarray) -> None:
+        self.setup, self.chunks, self.hash = setup, chunks, token_hash(chunks)
+        self.layers = range(len(setup.model.architecture.layers))
+
+    def _chunks(self, kind: str) -> np.ndarray:
+        return self.chunks[: {"extremes": EXTREME_CHUNKS, "gradients": GRADIENT_CHUNKS}.get(kind)]
+
+    def _key(self, kind: str, layer: int) -> str:
+        return self.setup.key("calibration", token_hash(self._chunks(kind)), kind, layer)
+
+    def gather(self, kinds: Collection[str]) -> None:
+        missing = {kind for kind in kinds if not all(self.setup.store.has(self._key(kind, i)) for i in self.layers)}
+        for together in (missing & {"extremes"}, missing & {"moments", "products"}):
+            if together:
+                self._forward(together)
+        if "gradients" in missing:
+            self._backward()
+
+    def _forward(self, kinds: set[str]) -> None:
+        setup = self.setup
+        batches = [chunks for _, chunks in setup.batches(self._chunks(min(kinds)))]
+        with setup.working("calibrating", len(batches) * len(self.layers)) as bar:
+            states = [setup.spread(decoder.embed(setup.model, chunks)) for chunks in batches]
+            for layer in self.layers:
+                block = _Gathering(setup, layer, kinds)
+                for index, state in enumerate(states):
+                    states[index] = block(state)
+                    bar.update()
+                if not all(np.isfinite(state.hidden).all() for state in states):
+                    raise InputError(
+                        f"the unquantized model gives NaN or Inf in layer {layer}, so it can't be calibrated"
+                    )
+                for kind, sums in block.sums.items():
+                    setup.store.put(self._key(kind, layer), sums)
+
+    def _backward(self) -> None:
+        setup, chunks = self.setup, self._chunks("gradients")
+        sums: dict[int, dict[str, Any]] = {layer: defaultdict(float) for layer in self.layers}
+        with setup.working("calibrating gradients", len(setup.batches(chunks)) * trace.passes(setup)) as bar:
+            for first, batch in setup.batches(chunks):
+                for layer in trace.traces(setup, batch, jax.random.key(first), (), bar.update)[1]:
+                    for k, v in zip(layer.gradients.get("k", ()), layer.gradients.get("v", ()), strict=True):
+                        for name, gradient in zip(CACHED, (k, layer.block.rope(k, inverse=True), v), strict=True):
+                            sums[layer.block.index][name] += (
+                                np.asarray(_outer(_cache_rows(gradient)), np.float64) / chunks.size
+                            )
+        for index, piece in sums.items():
+            setup.store.put(self._key("gradients", index), piece)
+
+    def read(self, kind: str, layer: int, *names: str) -> list[np.ndarray] | None:
+        """The named arrays; None for an expert that calibration never used."""
+        self.gather([kind]) if not self.setup.store.has(self._key(kind, layer)) else None
+        try:
+            piece = self.setup.store.get(self._key(kind, layer), *names)
+        except KeyError:
+            return None
+        if piece is None:
+            raise InputError(f"{self.setup.store.folder / self._key(kind, layer)}.npz is damaged; remove it")
+        return list(piece.values())
+
+
+@dataclass(frozen=True)
+class SiteStatistics(Statistics):
+    """An expert that saw no calibration token counts as having white input."""
+
+    calibration: Calibration
+    layer: int
+    name: str
+    width: int
+
+    def moments(self) -> Moments:
+        found = self.calibration.read("moments", self.layer, *(f"{self.name}/{n}" for n in ("count", "totals", "peak")))
+        count, totals, peak = found or (np.array(1.0), np.ones((3, self.width)), np.ones(self.width))
+        return Moments(count, *(totals / count), peak)  # type: ignore[call-arg]
+
+    def products(self) -> np.ndarray:
+        found = self.calibration.read("moments" if self.name in CACHED else "products", self.layer, self.name)
+        return found[0] / found[0].dtype.type(self.moments().count) if found else np.eye(self.width, dtype=np.float32)
+
+    def gradient_products(self) -> np.ndarray:
+        (products,) = self.calibration.read("gradients", self.layer, self.name) or ()
+        return products
+
+    def extremes(self) -> np.ndarray:
+        if ".experts." not in self.name:
+            (rows,) = self.calibration.read("extremes", self.layer, self.name) or ()
+            return rows
+        # Few tokens reach any one expert, so a layer's experts share a range.
+        groups = self.calibration.setup.model.architecture.linears(self.layer)
+        peers = [name for name in groups if ".experts." in name and name.endswith(self.name.rpartition(".")[2])]
+        return np.concatenate([rows[0] for n in peers if (rows := self.calibration.read("extremes", self.layer, n))])

@@ -1,0 +1,98 @@
+"""The output layer, in slices of the vocabulary and of the tokens, so that logits never exist whole."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jax import Array
+
+from mxlab import metrics
+from mxlab.models import decoder, stages
+from mxlab.models.model import Model
+from mxlab.text import scored_positions
+
+TOKEN_SLICE = 2048
+
+
+class Output(NamedTuple):
+    """The normed last hidden states [scored tokens, width], and the head's rows by (start, stop)."""
+
+    hidden: Array
+    rows: Callable[[int, int], Array]
+
+
+def scored_hidden(model: Model, hidden: Array) -> Array:
+    return decoder.final_norm(model, hidden[:, scored_positions(hidden.shape[1])]).reshape(-1, hidden.shape[-1])
+
+
+def plain_rows(model: Model, dtype: str) -> Callable[[int, int], Array]:
+    return lambda start, stop: model.load_rows(model.head_name, start, stop).astype(dtype)
+
+
+def _pieces(x: Array) -> list[Array]:
+    return [x] if len(x) <= TOKEN_SLICE else [x[start : start + TOKEN_SLICE] for start in range(0, len(x), TOKEN_SLICE)]
+
+
+def _joined(parts: list[metrics.Slice]) -> metrics.Slice:
+    return metrics.Slice(*map(np.concatenate, zip(*parts, strict=True)))  # type: ignore[arg-type]
+
+
+def summaries(model: Model, chunks: np.ndarray, outputs: Sequence[Output]) -> list[metrics.Slice]:
+    """Each output's stacked slices, against the first output as the baseline."""
+    softcap, scored = model.architecture.softcap, scored_positions(chunks.shape[1])
+    targets = _pieces(chunks[:, 1:][:, scored].reshape(-1))  # type: ignore[arg-type]
+    hiddens = [_pieces(output.hidden) for output in outputs]
+    found: list[list[metrics.Slice]] = [[] for _ in outputs]
+    for start, stop in decoder.vocabulary_slices(model):
+        heads = {rows: rows(start, stop) for rows in {output.rows for output in outputs}}
+        parts: list[list[metrics.Slice]] = [[] for _ in outputs]
+        for piece, wanted in enumerate(targets):
+            baseline = stages.logits(hiddens[0][piece], heads[outputs[0].rows], softcap)
+            summary, p = metrics.baseline_slice(baseline, wanted - start)
+            parts[0].append(summary)
+            for index, output in enumerate(outputs[1:], 1):
+                logits = stages.logits(hiddens[index][piece], heads[output.rows], softcap)
+                parts[index].append(metrics.compared_slice(baseline, summary.log_total, p, logits, wanted - start))
+            jax.block_until_ready(parts)
+        for slices, own in zip(found, parts, strict=True):
+            slices.append(_joined(own))
+    return [metrics.stacked(slices) for slices in found]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _probe_terms(
+    draws: int, softcap: float | None, key: Array, hidden: Array, head: Array, log_total: Array
+) -> list[Array]:
+    logits = stages.logits(hidden, head, softcap)
+    root = jnp.exp((logits - log_total[:, None]) / 2)
+    slope = 1 if softcap is None else 1 - (logits / softcap) ** 2
+    words = jax.random.bits(key, (draws, len(root), -(-len(head) // 32), 1))
+    signs = ((words >> jnp.arange(32, dtype=jnp.uint32)) & 1).reshape(draws, len(root), -1)[..., : len(head)]
+    noise = jnp.where(signs == 1, root, -root)
+    back = functools.partial(jnp.matmul, precision="highest", preferred_element_type=jnp.float32)
+    return [
+        back((noise * slope).astype(head.dtype), head),
+        noise.sum(-1),
+        back((root * root * slope).astype(head.dtype), head),
+    ]
+
+
+def probes(model: Model, output: Output, baseline: metrics.Slice, draws: int, key: Array) -> Array:
+    """Gradients [draws, tokens, width] whose covariance is the Fisher matrix of each token's prediction.
+
+    For random signs r, √p ⊙ r − p·(√p · r) has the covariance of a sampled label's score, with far less spread.
+    """
+    log_total = scipy.special.logsumexp(baseline.log_total, 0).astype(np.float32)
+    gradients = []
+    for piece, (hidden, totals) in enumerate(zip(_pieces(output.hidden), _pieces(log_total), strict=True)):
+        sums: list[Array] = []
+        for start, stop in decoder.vocabulary_slices(model):
+            own = jax.random.fold_in(jax.random.fold_in(key, piece), start)
+            terms = _probe_terms(draws, model.architecture.softcap, own, hidden, output.rows(start, stop), totals)
+            sums = jax.block_until_ready([a + b for a, b in zip(sums, terms, strict=True)] if sums else terms)
+        gradients.append(sums[0] - sums[1][..., None] * sums[2])
+    return jnp.concatenate(gradients, 1)

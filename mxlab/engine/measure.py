@@ -1,0 +1,229 @@
+"""Measuring: layers outermost, with configurations that agree so far sharing one state."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from mxlab import metrics
+from mxlab.engine import head
+from mxlab.engine.quantized import QuantizedBlock
+from mxlab.engine.quantizers import Quantizers
+from mxlab.engine.store import Piece
+from mxlab.models import decoder
+from mxlab.models.decoder import State
+from mxlab.models.model import RESIDENT_BYTES, Resident
+from mxlab.plans.rules import OUTSIDE
+from mxlab.plans.steps import BASELINE, Configuration
+from mxlab.recipes.recipe import SITES
+from mxlab.text import token_hash
+
+# A model that stays in memory gains little from large groups, and a killed run loses at most one group.
+GROUP_SIZES = {"resident": 4, "streamed": 8}
+BASELINE_STATE_BYTES = 2**29
+
+
+class Job(NamedTuple):
+    """Some configurations on one batch."""
+
+    first_chunk: int
+    chunks: np.ndarray
+    configurations: list[Configuration]
+
+
+def _stage(configuration: Configuration, layer: int) -> tuple[Any, ...]:
+    """All that a configuration does in a layer, or before the first one."""
+    if layer == OUTSIDE:
+        return configuration.checkpoint, configuration.float32, configuration.outside("embedding")
+    return (frozenset(configuration.by_layer.get(layer, {}).values()),)
+
+
+def _departure(configuration: Configuration, layers: int) -> int:
+    """The first stage in which a configuration isn't the baseline."""
+    return next((i for i in range(OUTSIDE, layers) if _stage(configuration, i) != _stage(BASELINE, i)), layers)
+
+
+def _split(configurations: list[Configuration], layer: int) -> list[list[Configuration]]:
+    groups: dict[tuple[Any, ...], list[Configuration]] = {}
+    for configuration in configurations:
+        groups.setdefault(_stage(configuration, layer), []).append(configuration)
+    return list(groups.values())
+
+
+@dataclass
+class _Baseline:
+    """The unquantized pass over a batch: its output, and its state ahead of the layers at which others depart."""
+
+    chunks_hash: str
+    hidden: Array
+    states: Resident = field(default_factory=Resident)
+
+
+class Measurer:
+    def __init__(self, quantizers: Quantizers) -> None:
+        self.quantizers, self.setup, self.model = quantizers, quantizers.setup, quantizers.model
+        self.layers = len(self.model.architecture.layers)
+        self._baseline: _Baseline | None = None
+        self._departures: set[int] = set()
+
+    def key(self, configuration: Configuration, first_chunk: int, chunks: np.ndarray) -> str:
+        return self.setup.key("measured", configuration.key, first_chunk, token_hash(chunks), chunks.shape)
+
+    def jobs(self, configurations: Sequence[Configuration], chunks: np.ndarray) -> list[Job]:
+        """The work that the store doesn't hold yet."""
+        resident = 4 * sum(tensor.size for tensor in self.model.tensors.values()) < RESIDENT_BYTES
+        size = GROUP_SIZES["resident" if resident else "streamed"]
+
+        def likeness(configuration: Configuration) -> tuple[Any, ...]:
+            weights = [step.key for step in configuration.steps if step.site == "weights"]
+            return _departure(configuration, self.layers), weights
+
+        jobs = []
+        ordered = sorted(configurations, key=likeness)
+        for first, batch in self.setup.batches(chunks):
+            distinct = {self.key(configuration, first, batch): configuration for configuration in ordered}
+            missing = [configuration for key, configuration in distinct.items() if self.setup.store.get(key) is None]
+            riders = [configuration for configuration in missing if configuration.key == BASELINE.key]
+            others = [configuration for configuration in missing if configuration not in riders]
+            groups = [others[start : start + size] for start in range(0, len(others), size)] or [[]]
+            groups[0] = riders + groups[0]
+            jobs += [Job(first, batch, group) for group in groups if group]
+        self._departures = {_departure(configuration, self.layers) for configuration in ordered}
+        return jobs
+
+    def cost(self, jobs: Sequence[Job]) -> int:
+        """The progress that the jobs make."""
+        own = sum(self.layers + 1 - max(_departure(c, self.layers), 0) for job in jobs for c in job.configurations)
+        return own + self.layers * len({job.first_chunk for job in jobs})
+
+    def _run_baseline(self, job: Job, advance: Callable[[int], Any]) -> _Baseline:
+        if self._baseline is None or self._baseline.chunks_hash != token_hash(job.chunks):
+            self._baseline, states = None, Resident(BASELINE_STATE_BYTES, evicts=False)
+            state = self.setup.spread(decoder.embed(self.model, job.chunks))
+            for layer in range(self.layers + 1):
+                if layer == 0 or layer in self._departures:
+                    states.get(layer, lambda: state)  # noqa: B023
+                if layer < self.layers:
+                    state = jax.block_until_ready(decoder.Block(self.model, layer, self.setup.dtype)(state))
+                    advance(1)
+            self._baseline = _Baseline(token_hash(job.chunks), head.scored_hidden(self.model, state.hidden), states)
+        return self._baseline
+
+    def _embedded(self, configuration: Configuration, chunks: np.ndarray, tallies: np.ndarray) -> State:
+        step = configuration.outside("embedding")
+
+        def quantized_rows(used: np.ndarray) -> np.ndarray:
+            assert step
+            rows = []
+            for start, stop in decoder.vocabulary_slices(self.model):
+                values, tally = self.quantizers.table_slice(step, start, stop)
+                tallies[0, SITES.index("embedding")] += tally
+                rows.append(np.asarray(values)[used[(used >= start) & (used < stop)] - start])
+            return np.concatenate(rows)
+
+        return self.setup.spread(
+            decoder.embed(configuration.checkpoint or self.model, chunks, quantized_rows if step else None)
+        )
+
+    def _head_rows(self, configuration: Configuration, tallies: np.ndarray) -> Callable[[int, int], Array] | None:
+        step, dtype = configuration.outside("head"), "float32" if configuration.float32 else self.setup.dtype
+        if step is None:
+            is_plain = configuration.checkpoint is None and not configuration.float32
+            return None if is_plain else head.plain_rows(configuration.checkpoint or self.model, dtype)
+
+        def rows(start: int, stop: int) -> Array:
+            values, tally = self.quantizers.table_slice(step, start, stop)
+            tallies[-1, SITES.index("head")] += tally
+            return values.astype(dtype)
+
+        return rows
+
+    def _last_states(
+        self, job: Job, baseline: _Baseline, pieces: dict[Configuration, Piece], advance: Callable[[int], Any]
+    ) -> list[tuple[State, list[Configuration]]]:
+        tracks: list[tuple[State, list[Configuration]]] = []
+        joining: dict[int, list[Configuration]] = {}
+        for configuration in job.configurations:
+            departure = _departure(configuration, self.layers)
+            start = max((layer for layer in baseline.states.entries if layer <= departure), default=OUTSIDE)
+            if departure < self.layers:
+                joining.setdefault(start, []).append(configuration)
+        for members in _split(joining.get(OUTSIDE, []), OUTSIDE):
+            tallies = np.zeros_like(pieces[members[0]]["tallies"])
+            tracks.append((self._embedded(members[0], job.chunks, tallies), members))
+            for member in members:
+                pieces[member]["tallies"] += tallies
+        for layer in range(self.layers):
+            if layer in joining:
+                tracks.append((baseline.states.entries[layer][0], joining[layer]))
+            pending, tracks = [(state, part) for state, members in tracks for part in _split(members, layer)], []
+            while pending:
+                state, members = pending.pop(0)
+                block = QuantizedBlock(self.quantizers, members[0], layer, job.first_chunk)
+                tracks.append((jax.block_until_ready(block(state)), members))
+                for member in members:
+                    pieces[member]["attention"][layer] = block.attention_errors
+                    for site, tally in block.tallies.items():
+                        pieces[member]["tallies"][layer, SITES.index(site)] = tally
+                advance(sum(_departure(member, self.layers) <= layer for member in members))
+        return tracks
+
+    def run(self, job: Job, advance: Callable[[int], Any] = lambda _: None) -> dict[str, Piece]:
+        """Each configuration's piece, by its key in the store."""
+        baseline = self._run_baseline(job, advance)
+        pieces: dict[Configuration, Piece] = {
+            c: {
+                "tallies": np.zeros((self.layers, len(SITES), len(metrics.TALLY))),
+                "attention": np.zeros((self.layers, 4)),
+            }
+            for c in job.configurations
+        }
+        hiddens = {}
+        for state, members in self._last_states(job, baseline, pieces, advance):
+            hiddens |= dict.fromkeys(members, head.scored_hidden(members[0].checkpoint or self.model, state.hidden))
+        plain = head.Output(baseline.hidden, head.plain_rows(self.model, self.setup.dtype))
+        changed = [configuration for configuration in job.configurations if configuration.key != BASELINE.key]
+        outputs = [
+            head.Output(hiddens.get(c, plain.hidden), self._head_rows(c, pieces[c]["tallies"]) or plain.rows)
+            for c in changed
+        ]
+        reference, *others = head.summaries(self.model, job.chunks, [plain, *outputs])
+        summaries = dict(zip(changed, others, strict=True))
+        for configuration, piece in pieces.items():
+            scores = metrics.merged(reference, summaries.get(configuration, reference))
+            piece |= {name: values.reshape(len(job.chunks), -1) for name, values in scores._asdict().items()}
+        advance(len(pieces))
+        return {self.key(configuration, job.first_chunk, job.chunks): piece for configuration, piece in pieces.items()}
+
+    def _run_here(self, jobs: Sequence[Job], advance: Callable[[int], Any]) -> Iterator[dict[str, Piece]]:
+        return map(functools.partial(self.run, advance=advance), jobs)
+
+    def measure(
+        self, configurations: Sequence[Configuration], chunks: np.ndarray, runner: Callable[..., Any] | None = None
+    ) -> Iterator[Piece]:
+        """Each configuration's per-token scores [chunks, scored positions] and per-layer sums.
+
+        `runner(jobs, advance)` may do the jobs elsewhere, and gives their results in any order.
+        """
+        jobs = self.jobs(configurations, chunks)
+        if runner is None:
+            self.quantizers.calibrate(step for job in jobs for c in job.configurations for step in c.steps)
+        with self.setup.working("measuring", self.cost(jobs)) as bar:
+            for finished in (runner or self._run_here)(jobs, bar.update):
+                for key, piece in finished.items():
+                    self.setup.store.put(key, piece)
+        return (self._whole(configuration, chunks) for configuration in configurations)
+
+    def _whole(self, configuration: Configuration, chunks: np.ndarray) -> Piece:
+        parts = [self.setup.store.get(self.key(configuration, *batch)) or {} for batch in self.setup.batches(chunks)]
+        whole = {name: np.concatenate([part[name] for part in parts]) for name in metrics.TokenScores._fields}
+        tallies = np.array([part["tallies"] for part in parts])
+        # Each batch meets the same weights, so they count once.
+        for site in ("weights", "embedding", "head"):
+            own = tallies[:, :, SITES.index(site)]
+            own[:] = np.where((np.arange(len(own))[:, None] == own[..., 0].argmax(0))[..., None], own, 0)
+        return whole | {"tallies": tallies.sum(0), "attention": sum(part["attention"] for part in parts)}  # type: ignore[dict-item]

@@ -1,0 +1,162 @@
+"""One step's term of the predicted KL, from a trace."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mxlab.engine.quantized import attention_errors, kept
+from mxlab.engine.quantizers import Quantizers
+from mxlab.engine.store import Piece
+from mxlab.engine.trace import Trace
+from mxlab.models import stages
+from mxlab.models.attention import Cache
+from mxlab.models.model import Resident
+from mxlab.plans.steps import Step
+
+PROXIES = ("tensor_error", "weighted_error", "output_error", "attention_kl")
+# Terms sum over batches, but for these, which have a last axis of chunks.
+PER_CHUNK = ("apart", "signed")
+
+
+@jax.jit
+def _effects(x: Array, y: Array, gradients: list[Array]) -> dict[str, Array]:
+    """For [chunks, tokens, heads, channels]. A channel's share is its part of g·δ, times g·δ."""
+    products = [gradient * (y - x) for gradient in gradients]
+    dots = jnp.stack([product.sum(-1) for product in products])
+    shares = sum(product * dot[..., None] for product, dot in zip(products, dots, strict=True)) / len(dots)
+    squares = (dots * dots).mean(0)
+    return {
+        "apart": squares.sum((1, 2)),
+        "signed": dots.sum((2, 3)),
+        "by_position": squares.sum((0, 2)),
+        "by_channel": shares.reshape(-1, *x.shape[2:]).sum(0),
+    }
+
+
+@jax.jit
+def _row_effects(x: Array, y: Array, gradients: list[Array]) -> Array:
+    return jnp.stack([(gradient * (y - x)).sum(-1) for gradient in gradients])
+
+
+@jax.jit
+def _chunk_gradients(x: Array, gradient: Array) -> Array:
+    return jnp.einsum("bto,bti->boi", gradient, x, precision="highest")
+
+
+@jax.jit
+def _dots(gradients: list[Array], exact: Array, rounded: Array) -> Array:
+    change = (rounded - exact).reshape(-1)
+    return jnp.stack([jnp.matmul(draw.reshape(len(draw), -1), change, precision="highest") for draw in gradients])
+
+
+@jax.jit
+def _relative(x: Array, y: Array, importance: Array) -> Array:
+    error, signal = (y - x) ** 2, x**2
+    return jnp.stack([error.sum() / signal.sum(), (importance * error).sum() / (importance * signal).sum()])
+
+
+def _relative_output(exact: list[Array], rounded: list[Array]) -> float:
+    return float(_relative(jnp.concatenate(exact, -1), jnp.concatenate(rounded, -1), jnp.ones(1))[0])
+
+
+class Scorer:
+    """Terms for one trace. Each has Σ (g·δ)² token by token ("apart"), and Σ g·δ for each draw ("signed")."""
+
+    def __init__(self, quantizers: Quantizers, trace: Trace, first_chunk: int) -> None:
+        self.quantizers, self.trace, self.first_chunk, self.block = quantizers, trace, first_chunk, trace.block
+        self._latest = Resident(0)
+
+    def term(self, step: Step, with_proxies: bool) -> Piece:
+        scorers = {"weights": self._weight, "activations": self._activation}
+        term = scorers.get(step.site, self._attention)(step, with_proxies)
+        return {name: np.asarray(values, np.float64) for name, values in term.items()}
+
+    def _attention(self, step: Step, with_proxies: bool) -> dict[str, Array | np.ndarray]:
+        trace, recipe, site = self.trace, step.recipe, step.site
+        before_rope = site == "k" and recipe.shaping.before_rope
+        x = trace.values[site]
+        y = self.quantizers.flowing(step, self.first_chunk, trace.values["k_before"] if before_rope else x)[0]
+        y = self.block.rope(y) if before_rope else y
+        selection = recipe.sink, recipe.recent, recipe.token_group
+        term = _effects(x, y, trace.gradients["q"] if site == "q" else trace.cache_gradients(site, *selection))
+        return term | {"proxies": self._attention_proxies(step, y)} if with_proxies else term
+
+    def _attention_proxies(self, step: Step, y: Array) -> np.ndarray:
+        q, cache, site = self.trace.values["q"], self.trace.cache, step.site
+        groups = cache.k.shape[2]
+        if site == "q":
+            importance, rounded = (cache.k**2).mean((0, 1)).repeat(q.shape[2] // groups, 0), (y, cache)
+        else:
+            partner = q if site == "k" else self.block.tensor("self_attn.o_proj.weight")
+            importance = (partner**2).reshape(-1, groups, q.shape[2] // groups, q.shape[3]).mean((0, 2))
+            changes = {site: y, f"kept_{site}": kept(step.recipe, self.trace.values[site])}
+            rounded = (q, Cache(**(cache._asdict() | changes)))
+        count, kl, error, signal = attention_errors(self.block.attention_settings, (q, cache), rounded)
+        return np.array([*_relative(self.trace.values[site], y, importance), error / signal, kl / count])
+
+    def _by_token(self, group: str, dots: Array) -> dict[str, np.ndarray]:
+        """From g·δ for each draw and each row of a group's input."""
+        (chunks, length), tokens = self.trace.shape, self.trace.tokens.get(group)
+        placed = np.zeros((len(dots), chunks * length))
+        if tokens is None:
+            placed[:] = np.asarray(dots).reshape(placed.shape)
+        else:
+            placed[:, tokens] = np.asarray(dots)[:, : len(tokens)]
+        placed = placed.reshape(-1, chunks, length)
+        squares = (placed**2).mean(0)
+        return {"apart": squares.sum(1), "signed": placed.sum(2), "by_position": squares.sum(0)}
+
+    def _unused(self, with_proxies: bool) -> dict[str, np.ndarray]:
+        """The term of an expert that no token of this batch chose."""
+        draws = len(next(iter(self.trace.gradients.values())))
+        term = self._by_token("", jnp.zeros((draws, *self.trace.shape)))
+        return term | {"proxies": np.zeros(len(PROXIES))} if with_proxies else term
+
+    def _activation(self, step: Step, with_proxies: bool) -> dict[str, np.ndarray]:
+        if step.name not in self.trace.values:
+            return self._unused(with_proxies)
+        x = self.trace.values[step.name]
+        y = self.quantizers.flowing(step, self.first_chunk, x)[0]
+        term = self._by_token(step.name, _row_effects(x, y, self.trace.gradients[step.name]))
+        if with_proxies:
+            weights = [self.block.weight(step.name, name) for name in self.block.linears[step.name]]
+            outputs = ([stages.linear(_sample(rows), weight) for weight in weights] for rows in (x, y))
+            importance = sum((weight**2).sum(0) for weight in weights)
+            term["proxies"] = np.array([*_relative(x, y, importance), _relative_output(*outputs), 0])
+        return term
+
+    def _weight(self, step: Step, with_proxies: bool) -> dict[str, np.ndarray]:
+        group = self.block.architecture.group_of(step.layer, step.name)
+        if group not in self.trace.values:
+            return self._unused(with_proxies)
+        x, gradients = self.trace.values[group], self.trace.gradients[step.name]
+        exact, rounded = self.block.weight(group, step.name), self.quantizers.decoded(step)[0]
+        if group in self.trace.tokens or exact.size * len(x) > CHUNK_GRADIENT_VALUES:
+            moved = stages.linear(x, rounded - exact)
+            signed = self._by_token(group, _row_effects(jnp.float32(0), moved, gradients))["signed"]
+        else:
+            by_chunk = self._latest.get(step.name, functools.partial(_all_chunk_gradients, x, gradients))
+            signed = np.asarray(_dots(by_chunk, exact, rounded), np.float64)
+        # All tokens meet the same error, so their effects add before they are squared.
+        term = {"apart": (signed**2).mean(0), "signed": signed}
+        if with_proxies:
+            importance = (x**2).reshape(-1, x.shape[-1]).sum(0)
+            outputs = ([stages.linear(_sample(x), weight)] for weight in (exact, rounded))
+            term["proxies"] = np.array([*_relative(exact, rounded, importance), _relative_output(*outputs), 0])
+        return term
+
+
+# Up to this size, a weight's gradients for each chunk are formed once and serve all of its recipes.
+CHUNK_GRADIENT_VALUES = 2**26
+
+
+def _all_chunk_gradients(x: Array, gradients: list[Array]) -> list[Array]:
+    return [_chunk_gradients(x, gradient) for gradient in gradients]
+
+
+def _sample(x: Array) -> Array:
+    """The first chunk; an expert's rows have no chunks."""
+    return x[:1] if x.ndim == 3 else x

@@ -1,0 +1,1 @@
+"""Plans: which recipe acts where, and what that costs."""
