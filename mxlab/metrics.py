@@ -109,12 +109,3 @@ def standard_error(by_chunk: np.ndarray) -> np.ndarray:
     """Of the mean over the last axis; unknown with one chunk."""
     count = by_chunk.shape[-1]
     return by_chunk.std(-1, ddof=1) / np.sqrt(count) if count > 1 else np.full(by_chunk.shape[:-1], np.nan)
-
-
-def pareto(sizes: np.ndarray, losses: np.ndarray) -> list[int]:
-    """The points that nothing as small beats, by rising size."""
-    front: list[int] = []
-    for index in np.lexsort((losses, np.round(sizes, 9))):
-        if np.isfinite(sizes[index] + losses[index]) and (not front or losses[index] < losses[front[-1]]):
-            front.append(int(index))
-    return front

@@ -77,20 +77,25 @@ def evaluation_chunks(model: Model, source: str | None, context: int, count: int
     return _chunked(tokens, bos, context)
 
 
-def _runs(chunk: np.ndarray) -> set[bytes]:
-    length = min(OVERLAP, len(chunk) - 1)
-    return {run.tobytes() for run in np.lib.stride_tricks.sliding_window_view(chunk[1:], length)}
+def overlaps(chunks: np.ndarray, evaluated: np.ndarray) -> np.ndarray:
+    """Which chunks share a passage with the evaluated ones."""
+    length = min(OVERLAP, chunks.shape[1] - 1, evaluated.shape[1] - 1)
+
+    def runs(chunk: np.ndarray) -> set[bytes]:
+        return {run.tobytes() for run in np.lib.stride_tricks.sliding_window_view(chunk[1:], length)}
+
+    scored = set().union(*map(runs, evaluated))
+    return np.array([not scored.isdisjoint(runs(chunk)) for chunk in chunks], bool)
 
 
 def calibration_chunks(model: Model, source: str | None, evaluated: np.ndarray, context: int, most: int) -> np.ndarray:
     """Up to `most` chunks, none of which shares a passage with the evaluated ones."""
     chunks = _chunked(*_tokens(model, source, "calibration", context * (most + 2) + evaluated.size), context)
-    scored = set().union(*map(_runs, evaluated))
-    apart = [chunk for chunk in chunks if scored.isdisjoint(_runs(chunk))][:most]
-    if not apart:
+    apart = chunks[~overlaps(chunks, evaluated)][:most]
+    if not len(apart):
         name = source or "the bundled calibration text"
         raise InputError(f"{name} has no chunk of {context} tokens apart from the evaluated text; give a longer one")
-    return np.stack(apart)
+    return apart
 
 
 def scored_positions(context: int) -> slice:

@@ -7,6 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import safetensors
+import safetensors.numpy
 
 from mxlab.checkpoints.tensor import Tensor, in_file
 from mxlab.errors import InputError
@@ -54,6 +55,19 @@ def open_file(path: Path) -> dict[str, Tensor]:
             path, 8 + length + entry["data_offsets"][0], tuple(entry["shape"]), DTYPES[entry["dtype"]]
         )
     return tensors
+
+
+def write_file(path: Path, arrays: dict[str, np.ndarray], notes: dict[str, str]) -> None:
+    safetensors.numpy.save_file(
+        {name: np.array(array, order="C", copy=None) for name, array in arrays.items()}, path, notes
+    )
+    # The library makes the file private, whatever the umask.
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def metadata(path: Path) -> dict[str, str]:
+    with safetensors.safe_open(path, "numpy") as file:
+        return file.metadata() or {}
 
 
 def shard_names(folder: Path) -> list[str]:

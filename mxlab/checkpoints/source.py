@@ -8,11 +8,24 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from tqdm.auto import tqdm
 
 from mxlab.checkpoints import safetensors_files
 from mxlab.errors import InputError
 
-SETTINGS_FILES = ["config.json", "tokenizer.json", "hf_quant_config.json", safetensors_files.INDEX]
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+SETTINGS_FILES = [
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    safetensors_files.INDEX,
+    *TOKENIZER_FILES,
+]
+
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 def from_hub(name: str, download: Callable[..., Any], *arguments: Any, **options: Any) -> Path:
@@ -36,7 +49,7 @@ def locate(model: str, check_settings: Callable[[Path], object]) -> Path:
         return path
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or model.endswith(".gguf"):
         raise InputError(f"there is no file or folder {model!r}")
-    folder = from_hub(model, huggingface_hub.snapshot_download, allow_patterns=SETTINGS_FILES)
+    folder = from_hub(model, huggingface_hub.snapshot_download, allow_patterns=SETTINGS_FILES, tqdm_class=_NoBar)
     check_settings(folder)
     missing = [name for name in safetensors_files.shard_names(folder) if not (folder / name).exists()]
     if missing:

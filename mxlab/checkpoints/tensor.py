@@ -13,12 +13,16 @@ from mxlab.errors import InputError
 
 @dataclass(frozen=True)
 class Tensor:
-    """`rows(start, stop)` reads a range of the first axis. `bits` is what one value takes in the file."""
+    """`rows(start, stop)` reads a range of the first axis. `bits` is what one value takes in the file.
+
+    A plain array's `place` is its file, offset and type.
+    """
 
     shape: tuple[int, ...]
     rows: Callable[[int, int], np.ndarray]
     bits: float
     kind: str = "float"
+    place: tuple[Path, int, np.dtype] | None = None
 
     @property
     def size(self) -> int:
@@ -27,9 +31,28 @@ class Tensor:
     def read(self) -> np.ndarray:
         return self.rows(0, self.shape[0] if self.shape else 1).reshape(self.shape)
 
+    def _reading(self, **changes: Any) -> "Tensor":
+        return replace(self, place=None, **changes)
+
     def derived(self, shape: tuple[int, ...], function: Callable[[np.ndarray], np.ndarray]) -> "Tensor":
         """function(the whole tensor), which has `shape`."""
-        return replace(self, shape=shape, rows=lambda start, stop: function(self.read())[start:stop])
+        return self._reading(shape=shape, rows=lambda start, stop: function(self.read())[start:stop])
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Tensor":
+        if shape[:1] != self.shape[:1]:
+            return self.derived(shape, lambda values: values.reshape(shape))
+        return self._reading(shape=shape, rows=lambda start, stop: self.rows(start, stop).reshape(-1, *shape[1:]))
+
+    def times(self, scales: "Tensor") -> "Tensor":
+        """Under one scale, or one for each entry of the first axis."""
+        if scales.size not in (1, self.shape[0]):
+            raise InputError(f"{scales.size} scales don't fit a tensor of shape {self.shape}")
+
+        def rows(start: int, stop: int) -> np.ndarray:
+            own = np.broadcast_to(scales.read().astype(np.float32).reshape(-1), self.shape[:1])[start:stop]
+            return self.rows(start, stop) * own.reshape(-1, *[1] * (len(self.shape) - 1))
+
+        return self._reading(rows=rows, bits=self.bits + scales.size * scales.bits / self.size)
 
     def transposed(self) -> "Tensor":
         return self.derived(self.shape[::-1], np.transpose)
@@ -39,13 +62,13 @@ class Tensor:
 
     def part(self, index: int) -> "Tensor":
         """self[index], such as one expert of a stack."""
-        return replace(self, shape=self.shape[1:], rows=lambda start, stop: self.rows(index, index + 1)[0, start:stop])
+        return self._reading(shape=self.shape[1:], rows=lambda start, stop: self.rows(index, index + 1)[0, start:stop])
 
     def take(self, rows: slice | np.ndarray) -> "Tensor":
         return self.derived((len(np.arange(self.shape[0])[rows]), *self.shape[1:]), lambda values: values[rows])
 
 
-def in_file(path: Path, offset: int, shape: tuple[int, ...], dtype: Any, kind: str | None = None) -> Tensor:
+def in_file(path: Path, offset: int, shape: tuple[int, ...], dtype: Any) -> Tensor:
     """A C-ordered array at `offset`. It is read, not mapped, so that memory holds only what is in use."""
     item = np.dtype(dtype)
     row_bytes = math.prod(shape[1:]) * item.itemsize
@@ -57,10 +80,4 @@ def in_file(path: Path, offset: int, shape: tuple[int, ...], dtype: Any, kind: s
             raise InputError(f"{path} is cut short")
         return raw.view(item).reshape(count, *shape[1:])
 
-    return Tensor(shape, rows, 8 * item.itemsize, kind or item.name)
-
-
-def in_memory(array: np.ndarray) -> Tensor:
-    return Tensor(
-        array.shape, lambda start, stop: np.atleast_1d(array)[start:stop], 8 * array.itemsize, array.dtype.name
-    )
+    return Tensor(shape, rows, 8 * item.itemsize, item.name, (path, offset, item))

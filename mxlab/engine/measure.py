@@ -1,6 +1,5 @@
 """Measuring: layers outermost, with configurations that agree so far sharing one state."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,9 +16,9 @@ from mxlab.engine.store import Piece
 from mxlab.models import decoder
 from mxlab.models.decoder import State
 from mxlab.models.model import RESIDENT_BYTES, Resident
+from mxlab.options import SITES
 from mxlab.plans.rules import OUTSIDE
 from mxlab.plans.steps import BASELINE, Configuration
-from mxlab.recipes.recipe import SITES
 from mxlab.text import token_hash
 
 # A model that stays in memory gains little from large groups, and a killed run loses at most one group.
@@ -67,15 +66,18 @@ class Measurer:
     def __init__(self, quantizers: Quantizers) -> None:
         self.quantizers, self.setup, self.model = quantizers, quantizers.setup, quantizers.model
         self.layers = len(self.model.architecture.layers)
+        self.device_kind = self.setup.devices[0].device_kind
         self._baseline: _Baseline | None = None
         self._departures: set[int] = set()
 
     def key(self, configuration: Configuration, first_chunk: int, chunks: np.ndarray) -> str:
-        return self.setup.key("measured", configuration.key, first_chunk, token_hash(chunks), chunks.shape)
+        return self.setup.key(
+            "measured", self.device_kind, configuration.key, first_chunk, token_hash(chunks), chunks.shape
+        )
 
     def jobs(self, configurations: Sequence[Configuration], chunks: np.ndarray) -> list[Job]:
         """The work that the store doesn't hold yet."""
-        resident = 4 * sum(tensor.size for tensor in self.model.tensors.values()) < RESIDENT_BYTES
+        resident = 4 * self.model.parameters < RESIDENT_BYTES
         size = GROUP_SIZES["resident" if resident else "streamed"]
 
         def likeness(configuration: Configuration) -> tuple[Any, ...]:
@@ -95,10 +97,10 @@ class Measurer:
         self._departures = {_departure(configuration, self.layers) for configuration in ordered}
         return jobs
 
-    def cost(self, jobs: Sequence[Job]) -> int:
+    def cost(self, jobs: Sequence[Job], with_baseline: bool = True) -> int:
         """The progress that the jobs make."""
         own = sum(self.layers + 1 - max(_departure(c, self.layers), 0) for job in jobs for c in job.configurations)
-        return own + self.layers * len({job.first_chunk for job in jobs})
+        return own + with_baseline * self.layers * len({job.first_chunk for job in jobs})
 
     def _run_baseline(self, job: Job, advance: Callable[[int], Any]) -> _Baseline:
         if self._baseline is None or self._baseline.chunks_hash != token_hash(job.chunks):
@@ -172,8 +174,8 @@ class Measurer:
                 advance(sum(_departure(member, self.layers) <= layer for member in members))
         return tracks
 
-    def run(self, job: Job, advance: Callable[[int], Any] = lambda _: None) -> dict[str, Piece]:
-        """Each configuration's piece, by its key in the store."""
+    def run(self, job: Job, advance: Callable[[int], Any] = lambda _: None) -> list[Piece]:
+        """Each configuration's piece."""
         baseline = self._run_baseline(job, advance)
         pieces: dict[Configuration, Piece] = {
             c: {
@@ -197,25 +199,25 @@ class Measurer:
             scores = metrics.merged(reference, summaries.get(configuration, reference))
             piece |= {name: values.reshape(len(job.chunks), -1) for name, values in scores._asdict().items()}
         advance(len(pieces))
-        return {self.key(configuration, job.first_chunk, job.chunks): piece for configuration, piece in pieces.items()}
+        return list(pieces.values())
 
-    def _run_here(self, jobs: Sequence[Job], advance: Callable[[int], Any]) -> Iterator[dict[str, Piece]]:
-        return map(functools.partial(self.run, advance=advance), jobs)
+    def _run_here(self, jobs: Sequence[Job], advance: Callable[[int], Any]) -> Iterator[tuple[Job, list[Piece]]]:
+        return ((job, self.run(job, advance)) for job in jobs)
 
     def measure(
         self, configurations: Sequence[Configuration], chunks: np.ndarray, runner: Callable[..., Any] | None = None
     ) -> Iterator[Piece]:
         """Each configuration's per-token scores [chunks, scored positions] and per-layer sums.
 
-        `runner(jobs, advance)` may do the jobs elsewhere, and gives their results in any order.
+        `runner(self, jobs, advance)` may do the jobs elsewhere, and gives their results in any order.
         """
         jobs = self.jobs(configurations, chunks)
         if runner is None:
             self.quantizers.calibrate(step for job in jobs for c in job.configurations for step in c.steps)
-        with self.setup.working("measuring", self.cost(jobs)) as bar:
-            for finished in (runner or self._run_here)(jobs, bar.update):
-                for key, piece in finished.items():
-                    self.setup.store.put(key, piece)
+        with self.setup.working("measuring", self.cost(jobs, runner is None)) as bar:
+            for job, pieces in (runner or Measurer._run_here)(self, jobs, bar.update):
+                for configuration, piece in zip(job.configurations, pieces, strict=True):
+                    self.setup.store.put(self.key(configuration, job.first_chunk, job.chunks), piece)
         return (self._whole(configuration, chunks) for configuration in configurations)
 
     def _whole(self, configuration: Configuration, chunks: np.ndarray) -> Piece:

@@ -38,6 +38,7 @@ class Quantizers:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.model, self.architecture = setup, setup.model, setup.model.architecture
         self.calibrations: dict[str, Calibration] = {}
+        self.calibrated: list[Calibrated] = []
         self._saved: dict[str, np.ndarray] = {}
         self._tables, self._inputs = Resident(TABLE_BYTES), Resident(INPUT_MODEL_BYTES)
         self._decoded, self._codes = Resident(DECODED_BYTES), Resident(SLOW_CODE_BYTES, evicts=False)
@@ -46,6 +47,8 @@ class Quantizers:
     def add(self, calibrated: Calibrated) -> str:
         """Make a calibration text known. Returns the name by which steps refer to it."""
         name = token_hash(calibrated.tokens)
+        if name not in self.calibrations or not calibrated.tables.keys() <= self._saved.keys():
+            self.calibrated.append(calibrated)
         self.calibrations.setdefault(name, Calibration(self.setup, calibrated.tokens))
         self._saved |= calibrated.tables
         return name

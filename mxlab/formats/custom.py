@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import inspect
 import re
+import runpy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -144,6 +145,30 @@ def from_definition(definition: Mapping[str, Any]) -> Format:
     if "element" not in definition:
         raise InputError("a format needs an element: eXmY, intN or a list of levels")
     return altered(Format(grids.E2M1, 32, E8M0, "floor", Scaled()), definition)
+
+
+def names_script(rule: Any) -> bool:
+    return isinstance(rule, str) and ".py:" in rule
+
+
+def definitions(given: Any) -> dict[str, dict[str, Any]]:
+    if not (isinstance(given, Mapping) and all(isinstance(definition, Mapping) for definition in given.values())):
+        raise InputError("formats holds a table for each name, as in [formats.mine]")
+    return {name: {key.replace("-", "_"): value for key, value in own.items()} for name, own in given.items()}
+
+
+def with_function(definition: Mapping[str, Any]) -> dict[str, Any]:
+    """The definition, with a rule such as "rules.py:tight" loaded from the user's script."""
+    if not names_script(definition.get("scale")):
+        return dict(definition)
+    script, _, name = definition["scale"].rpartition(":")
+    try:
+        function = runpy.run_path(script).get(name)
+    except Exception as error:  # the script is the user's, and may raise anything
+        raise InputError(f"can't run {script}: {type(error).__name__}: {error}") from error
+    if not callable(function):
+        raise InputError(f"{script} has no function {name!r}")
+    return {**definition, "scale": function}
 
 
 def describe(value: Any) -> Any:

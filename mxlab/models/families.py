@@ -45,7 +45,7 @@ def _layer_types(
     return list(types)
 
 
-def _rope_settings(config: Config, theta: float = 10000.0) -> dict[str, Any]:
+def rope_settings(config: Config, theta: float = 10000.0) -> dict[str, Any]:
     flat = {
         "rope_theta": config.get("rope_theta") or theta,
         "partial_rotary_factor": config.get("partial_rotary_factor"),
@@ -84,7 +84,7 @@ def _assemble(config: Config, layers: list[Layer], **features: Any) -> Architect
 
 
 def _llama_like(config: Config, types: list[str], **features: Any) -> Architecture:
-    mixers = [_attention(config, kind, _rope_settings(config), **features) for kind in types]
+    mixers = [_attention(config, kind, rope_settings(config), **features) for kind in types]
     return _assemble(config, [Layer(mixer, config["intermediate_size"]) for mixer in mixers])
 
 
@@ -222,7 +222,7 @@ def _qwen3_5(config: Config) -> Architecture:
     sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
     # For text, the three axes of its multimodal RoPE hold the same position, which leaves plain RoPE.
     mixers: dict[str, Attention | DeltaNet] = {
-        FULL: _attention(config, FULL, _rope_settings(config), qk_norm=True, gated=True),
+        FULL: _attention(config, FULL, rope_settings(config), qk_norm=True, gated=True),
         LINEAR: DeltaNet(*(config[f"linear_{size}"] for size in sizes)),
     }
     if "moe" in config["model_type"]:

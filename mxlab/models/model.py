@@ -15,10 +15,10 @@ import numpy as np
 import tokenizers
 from jax import Array
 
-from mxlab.checkpoints import safetensors_files, source
+from mxlab.checkpoints import gguf_files, quantized, safetensors_files, source
 from mxlab.checkpoints.tensor import Tensor
 from mxlab.errors import InputError
-from mxlab.models import families, naming
+from mxlab.models import families, gguf_layout, gguf_tokenizer, naming
 from mxlab.models.architecture import EMBEDDING, HEAD, Architecture
 
 RESIDENT_BYTES = 2**30
@@ -50,12 +50,15 @@ def to_device(values: np.ndarray) -> Array:
 
 @dataclass(eq=False)
 class Model:
+    """`quantizes_more` marks a checkpoint that also asks for quantized activations, which its weights don't show."""
+
     name: str
     path: Path
     files: list[Path]
     architecture: Architecture
     tensors: dict[str, Tensor]
     load_tokenizer: Callable[[], tokenizers.Tokenizer]
+    quantizes_more: bool = False
     resident: Resident = field(default_factory=Resident)
 
     def __repr__(self) -> str:
@@ -73,6 +76,14 @@ class Model:
     def fingerprint(self) -> str:
         """A hash of the weights and of what the settings mean."""
         return hashlib.sha256(f"{source.content_hash(self.files)} {self.architecture}".encode()).hexdigest()
+
+    @functools.cached_property
+    def parameters(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
+    @property
+    def revision(self) -> str:
+        return source.revision(self.path)
 
     @property
     def head_name(self) -> str:
@@ -97,23 +108,38 @@ def _read_tokenizer(path: Path) -> tokenizers.Tokenizer:
         raise InputError(f"{path} is not a tokenizer: {error}") from None
 
 
-def _read_architecture(folder: Path) -> Architecture:
-    return families.from_config(safetensors_files.read_json(folder / "config.json"))
+def _read_settings(folder: Path) -> tuple[Architecture, dict[str, Any]]:
+    """The architecture, and how the checkpoint is quantized if it is."""
+    config, modelopt = safetensors_files.read_json(folder / "config.json"), folder / "hf_quant_config.json"
+    architecture = families.from_config(config)
+    quantization = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    if not quantization and modelopt.is_file():
+        quantization = safetensors_files.read_json(modelopt).get("quantization")
+    if quantization:
+        quantized.check_settings(quantization)
+    return architecture, quantization or {}
 
 
 def open_model(model: str | os.PathLike[str]) -> Model:
     """A hub id, a folder of safetensors, or a GGUF file. Weights stay on disk until they are used."""
     name = os.fspath(model)
-    path = source.locate(name, _read_architecture)
+    path = source.locate(name, _read_settings)
     if path.is_file():
-        raise InputError(f"{path} is a file; give the folder that holds config.json")
-    architecture, files = _read_architecture(path), safetensors_files.weight_files(path)
-    stored = {key: tensor for file in files for key, tensor in safetensors_files.open_file(file).items()}
-    tensors = naming.decoder_tensors(architecture, stored)
+        contents = gguf_files.open_gguf(path)
+        (architecture, tensors), files = gguf_layout.decoder_form(contents), contents.files
+        tokenizer = functools.partial(gguf_tokenizer.from_metadata, contents.metadata)
+        more = quantized.quantizes_more({}, contents.tensors)
+    else:
+        (architecture, quantization), files = _read_settings(path), safetensors_files.weight_files(path)
+        stored = {key: tensor for file in files for key, tensor in safetensors_files.open_file(file).items()}
+        tensors = naming.decoder_tensors(
+            architecture, quantized.decoded(quantization, stored) if quantization else stored
+        )
+        tokenizer = functools.partial(_read_tokenizer, path / "tokenizer.json")
+        more = quantized.quantizes_more(quantization, stored)
     if architecture.tied and HEAD in tensors and not _same_values(tensors[HEAD], tensors.get(EMBEDDING)):
         architecture = replace(architecture, tied=False)
-    tokenizer = functools.partial(_read_tokenizer, path / "tokenizer.json")
-    return Model(name, path, files, architecture, naming.checked(architecture, tensors), tokenizer)
+    return Model(name, path, files, architecture, naming.checked(architecture, tensors), tokenizer, more)
 
 
 def _same_values(first: Tensor, second: Tensor | None) -> bool:

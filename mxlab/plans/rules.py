@@ -11,7 +11,8 @@ import numpy as np
 
 from mxlab.errors import InputError, unknown
 from mxlab.models.architecture import Architecture
-from mxlab.recipes.recipe import SITES, Recipe
+from mxlab.options import SITES
+from mxlab.recipes.recipe import Recipe
 
 OUTSIDE = -1
 KINDS = ("sliding", "full", "linear")
@@ -51,7 +52,7 @@ def slots(architecture: Architecture, site: str) -> tuple[Slot, ...]:
     return tuple(found)
 
 
-def _layer_set(text: str, count: int) -> set[int]:
+def layer_set(text: str, count: int) -> set[int]:
     chosen: set[int] = set()
     for part in text.replace(" ", "").split(","):
         match = re.fullmatch(r"(-[0-9]{1,6})|([0-9]{1,6})(-[0-9]{0,6})?", part)
@@ -106,7 +107,7 @@ def _named(architecture: Architecture, candidates: list[Slot], pattern: str) -> 
 def matched(architecture: Architecture, rule: Rule) -> tuple[Slot, ...]:
     found = list(slots(architecture, rule.site))
     if rule.layers:
-        layers = _layer_set(rule.layers, len(architecture.layers))
+        layers = layer_set(rule.layers, len(architecture.layers))
         found = [slot for slot in found if slot.layer in layers]
     if rule.attention:
         found = [s for s in found if s.layer != OUTSIDE and architecture.layers[s.layer].mixer.kind == rule.attention]

@@ -7,10 +7,11 @@ from collections import Counter
 from mxlab.checkpoints.tensor import Tensor
 from mxlab.formats.geometry import Geometry
 from mxlab.models.architecture import HEAD, Architecture
+from mxlab.options import SITES
 from mxlab.plans.rules import Slot, slots
 from mxlab.plans.steps import Configuration, Step, width_at
 from mxlab.recipes import tokens
-from mxlab.recipes.recipe import CACHE_SITES, KEPT_BITS, NONE, SITES, TOKEN_SITES, Recipe
+from mxlab.recipes.recipe import CACHE_SITES, KEPT_BITS, NONE, TOKEN_SITES, Recipe
 from mxlab.recipes.tables import TABLE_BITS, table_bits
 
 

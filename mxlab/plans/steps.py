@@ -30,15 +30,19 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Configuration:
-    """One row of the results. `checkpoint` stands in for the model; `float32` overrides the run's compute type."""
+    """One row of the results, with its recipes' `columns` and its place on the Dataset's `axes`.
+
+    `checkpoint` stands in for the model, and `float32` overrides the run's compute type.
+    """
 
     label: str
     columns: dict[str, str] = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
+    axes: dict[str, str] = field(default_factory=dict)
     checkpoint: Model | None = None
     float32: bool = False
 
-    @property
+    @functools.cached_property
     def key(self) -> tuple[Any, ...]:
         return sorted(step.key for step in self.steps), self.checkpoint and self.checkpoint.fingerprint, self.float32
 

@@ -17,11 +17,10 @@ from mxlab.errors import InputError
 from mxlab.formats import codec
 from mxlab.formats.geometry import Geometry
 from mxlab.formats.layouts import Layout
+from mxlab.options import MAX_SEED
 from mxlab.recipes.basis import WHOLE, Basis, Change
 from mxlab.recipes.parse import parse_recipe
 from mxlab.recipes.recipe import Recipe
-
-MAX_SEED = 2**31 - 1
 
 
 def as_array(x: Any) -> Array:
@@ -61,20 +60,21 @@ def _to_last(x: Array, axis: int) -> Array:
     return jnp.moveaxis(jnp.atleast_1d(lax.optimization_barrier(x).astype(jnp.float32)), axis, -1)
 
 
-def prepare(x: Any, recipe: str, axis: int, imatrix: ArrayLike | None) -> tuple[Array, Recipe, int, Array | None]:
-    """Checked arguments of an array function."""
-    x, parsed = as_array(x), parse_recipe(recipe)
-    axis = _checked_axis(axis, x.shape)
-    width = _moved_shape(x.shape, axis)[-1]
-    parsed.shaping.basis.check(width)
+def fitted(
+    recipe: Recipe, shape: tuple[int, ...], axis: int, imatrix: ArrayLike | None
+) -> tuple[Recipe, int, Array | None]:
+    """The recipe, axis and importance, checked against a shape."""
+    axis = _checked_axis(axis, shape)
+    width = Geometry(recipe.format, _moved_shape(shape, axis)).shape[-1]
+    recipe.shaping.basis.check(width)
     if imatrix is None:
-        if parsed.imatrix:
-            raise InputError(f"recipe {recipe!r} needs a weight per column: pass imatrix=")
-        return x, parsed, axis, None
+        if recipe.imatrix:
+            raise InputError(f"recipe {recipe.text!r} needs a weight per column: pass imatrix=")
+        return recipe, axis, None
     importance = as_array(imatrix).astype(jnp.float32)
     if importance.shape != (width,):
         raise InputError(f"imatrix needs one weight per column, shape ({width},), not {importance.shape}")
-    return x, replace(parsed, format=parsed.format.searching()), axis, importance
+    return replace(recipe, format=recipe.format.searching()), axis, importance
 
 
 def guide(recipe: Recipe, seed: int, importance: Array | None) -> codec.Guide:
@@ -111,7 +111,8 @@ def fake_quantize(
     Works under `jit` and `vmap`, and its gradient is the identity. `imatrix`, a weight per column, guides
     a scale search. `seed` sets random signs and stochastic rounding. A block with a NaN or Inf becomes NaN.
     """
-    array, parsed, axis, importance = prepare(x, recipe, axis, imatrix)
+    array = as_array(x)
+    parsed, axis, importance = fitted(parse_recipe(recipe), array.shape, axis, imatrix)
     return _fake_quantize(parsed, axis, check_seed(seed), array, importance)
 
 
@@ -171,7 +172,8 @@ def _quantize(recipe: Recipe, axis: int, seed: int, x: Array, importance: Array 
 
 def quantize(x: ArrayLike, recipe: str, axis: int = -1, *, imatrix: ArrayLike | None = None, seed: int = 0) -> Packed:
     """x as codes and scales. The arguments are fake_quantize's."""
-    array, parsed, axis, importance = prepare(x, recipe, axis, imatrix)
+    array = as_array(x)
+    parsed, axis, importance = fitted(parse_recipe(recipe), array.shape, axis, imatrix)
     return replace(_quantize(parsed, axis, check_seed(seed), array, importance), recipe=parsed)
 
 

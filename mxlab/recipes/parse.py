@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from mxlab.errors import InputError, unknown
 from mxlab.formats import custom
 from mxlab.formats.catalogue import ALIASES, CATALOGUE, Entry
+from mxlab.options import SITES
 from mxlab.recipes.basis import WHOLE, Basis
-from mxlab.recipes.recipe import CACHE_SITES, SITES, TOKEN_SITES, Recipe, Shaping
+from mxlab.recipes.recipe import CACHE_SITES, TOKEN_SITES, Recipe, Shaping
 
 ARRAY = "array"
 _EVERYWHERE = (*SITES, ARRAY)
@@ -46,7 +49,11 @@ def user_entry(name: str, definition: Mapping[str, Any]) -> Entry:
     if name.lower() in _BUILT_IN:
         raise InputError(f"{name!r} is a built-in format; give yours another name")
     try:
-        return Entry(custom.from_definition(definition), "your own", "", definition=dict(definition))
+        plain = {
+            key: np.asarray(value).tolist() if np.ndim(value) or isinstance(value, np.generic) else value
+            for key, value in definition.items()
+        }
+        return Entry(custom.from_definition(plain), "your own", "", definition=plain)
     except InputError as error:
         raise InputError(f"format {name!r}: {error}") from None
 
@@ -64,9 +71,11 @@ def define_format(name: str, **definition: Any) -> str:
     return name
 
 
-def user_entries(formats: Mapping[str, Mapping[str, Any]]) -> dict[str, Entry]:
-    """The names from define_format, and these."""
-    return _defined | {name: user_entry(name, definition) for name, definition in formats.items()}
+def user_entries(formats: Any) -> dict[str, Entry]:
+    """The names from define_format, and those of a `formats` option."""
+    return _defined | {
+        name: user_entry(name, custom.with_function(own)) for name, own in custom.definitions(formats).items()
+    }
 
 
 def _split(text: str) -> dict[str, str | None]:

@@ -10,7 +10,6 @@ from mxlab.formats.custom import describe
 from mxlab.formats.format import Format
 from mxlab.recipes.basis import Basis
 
-SITES = ("k", "v", "q", "weights", "activations", "embedding", "head")
 CACHE_SITES = ("k", "v")
 TOKEN_SITES = ("k", "v", "q", "activations")
 # Unquantized values are float32 in the simulation, and counted as engines hold them.

@@ -1,0 +1,3 @@
+from mxlab.cli import main
+
+main()

@@ -1,0 +1,197 @@
+"""The command line. Each command imports its work late, so that help and listings don't wait for JAX."""
+
+import csv
+import dataclasses
+import hashlib
+import inspect
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import mxlab
+from mxlab import files, options
+from mxlab.bundle import bundled
+from mxlab.errors import InputError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+_TYPES: dict[str, Any] = {"words": list[str], "paths": list[str], "whole": int, "number": float, "flag": bool}
+SHOWN_ROWS = 60
+
+
+def _with_options(kind: type[options.ModelOptions]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Register a command whose `**given` are the options of `kind` that the user typed; the rest are None."""
+
+    def register(command: Callable[..., None]) -> Callable[..., None]:
+        parameters = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+        for part in sorted(dataclasses.fields(kind), key=lambda part: part.name not in kind.__annotations__):
+            if part.metadata["kind"] != "object":
+                default = f"  [default: {part.default}]" * bool(part.default)
+                flag = typer.Option(
+                    f"--{part.name.replace('_', '-')}", help=part.metadata["help"] + default, show_default=False
+                )
+                annotation = Annotated[_TYPES.get(part.metadata["kind"], str) | None, flag]
+                parameters.append(
+                    inspect.Parameter(part.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+                )
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return app.command()(command)
+
+    return register
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"mxlab {mxlab.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def about(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """What low-bit formats cost a language model's weights and K/V cache."""
+
+
+def _with_default_out(parsed: Any, verb: str) -> Any:
+    if parsed.out:
+        return parsed
+    name = re.sub(r"[^\w.-]", "_", Path(parsed.model).name)[:60]
+    return dataclasses.replace(
+        parsed, out=f"runs/{name}-{hashlib.sha256(parsed.command(verb).encode()).hexdigest()[:6]}"
+    )
+
+
+def _show(results: Any, out: str | Path | None) -> None:
+    from mxlab.results import display
+
+    table = display.summary(results)
+    shown = table.head(SHOWN_ROWS) if out else table
+    print(display.as_text(shown) + f"\n… and {len(table) - len(shown)} more rows" * (len(table) > len(shown)))
+    if "proxy_spearman" in results:
+        ranks = results["proxy_spearman"].to_series().dropna()
+        print(
+            "\nSpearman with measured KL:",
+            ", ".join(f"{name} {value:.3f}" for name, value in ranks.items()) or "too few rows",
+        )
+    if "noise_floor_kl" in results.attrs:
+        print(f"\nNoise floor of {results.attrs['dtype']}: KL {display.figure(results.attrs['noise_floor_kl'])}")
+    if "needs" in results.attrs:
+        print(f"\n{results.attrs['needs']}")
+    if out:
+        print(f"\nResults are in {out}")
+
+
+@_with_options(options.SweepOptions)
+def sweep(
+    file: Annotated[str | None, typer.Argument(help="A .toml file of these options.")] = None, **given: Any
+) -> None:
+    """Measure or predict what recipes cost. With no recipes, run a default study."""
+    if file is not None and not file.lower().endswith(".toml"):
+        raise InputError(f"{file} is not a .toml sweep file; a model goes after --model")
+    parsed = _with_default_out(options.SweepOptions.parse(options.with_file(file, given)), "sweep")
+    from mxlab.tasks import sweep as task
+
+    _show(task.run(parsed, shlex.join(["mxlab", *sys.argv[1:]]) if parsed.formats else None), parsed.out)
+
+
+@_with_options(options.OptimizeOptions)
+def optimize(**given: Any) -> None:
+    """Find the best plan for a budget, then measure it."""
+    parsed = _with_default_out(options.OptimizeOptions.parse(given), "optimize")
+    from mxlab.tasks import optimize as task
+
+    _show(task.run(parsed), parsed.out)
+
+
+@_with_options(options.ExportOptions)
+def export(**given: Any) -> None:
+    """Write a quantized model as GGUF or compressed-tensors."""
+    print(f"Wrote {mxlab.export(**given)}")
+
+
+@_with_options(options.CaptureOptions)
+def capture(**given: Any) -> None:
+    """Save a model's real Q, K, V and layer inputs for `compare`."""
+    given["out"] = given["out"] or "capture.safetensors"
+    print(f"Wrote {len(mxlab.capture(**given))} tensors to {given['out']}")
+
+
+@app.command()
+def compare(
+    paths: Annotated[list[str], typer.Argument(help=".npy, .npz, .safetensors or .gguf files.")],
+    formats: Annotated[list[str] | None, typer.Option(help="Recipes, separated by commas.")] = None,
+    tensors: Annotated[list[str] | None, typer.Option(help="Only tensors whose names match, as in '*.k'.")] = None,
+    axis: Annotated[int, typer.Option(help="The axis that blocks run along.")] = -1,
+    seed: Annotated[int, typer.Option(help="For random signs and stochastic rounding.")] = 0,
+    define: Annotated[str | None, typer.Option(help="A .toml file with [formats.NAME] tables.")] = None,
+    out: Annotated[str | None, typer.Option(help="A folder for the results and plots.")] = None,
+) -> None:
+    """Compare formats on your own tensors."""
+    defined = options.from_file(Path(define)).get("formats") if define else None
+    _show(mxlab.compare(paths, formats, axis=axis, tensors=tensors, seed=seed, define=defined, out=out), out)
+
+
+@app.command()
+def plot(
+    results: Annotated[list[str], typer.Argument(help="Results folders or files. Several share their plots.")],
+    out: Annotated[str | None, typer.Option(help="The folder to write. By default, plots/ in the results.")] = None,
+) -> None:
+    """Export plots as PNG, SVG and PDF, and the table as Markdown and LaTeX."""
+    from mxlab.plots import gallery
+
+    runs, first = [mxlab.open_results(path) for path in results], Path(results[0]).expanduser()
+    own = (first if first.is_dir() else first.parent) / "plots"
+    folder = Path(out).expanduser() if out else own if len(runs) == 1 else own / "shared"
+    print(f"Wrote {', '.join(gallery.write_plots(runs, folder))} and table to {folder}")
+
+
+@app.command()
+def formats() -> None:
+    """List the built-in formats."""
+    with bundled("data/formats.csv").open(encoding="utf-8") as file:
+        lines = [line[:-1] for line in csv.reader(file)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    print("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+
+
+@app.command()
+def notebooks(folder: Annotated[Path, typer.Argument(help="Where to put them.")]) -> None:
+    """Copy the notebooks into a folder. Files that are already there stay as they are."""
+    files.writable_folder(folder.expanduser())
+    for source in sorted(bundled("notebooks").glob("*.ipynb")):
+        target = folder.expanduser() / source.name
+        try:
+            with source.open("rb") as original, target.open("xb") as copy:
+                shutil.copyfileobj(original, copy)
+            print(f"Wrote {target}")
+        except FileExistsError:
+            print(f"Kept {target}, which exists")
+
+
+@app.command()
+def check(
+    device: Annotated[str | None, typer.Option(help="cpu, gpu or tpu. By default, JAX's choice.")] = None,
+    formats: Annotated[list[str] | None, typer.Option(help="Only these recipes, separated by commas.")] = None,
+) -> None:
+    """Run every format, the rotations and a small model on this device against the CPU. Needs no network."""
+    from mxlab.results import display
+    from mxlab.tasks import check as task
+
+    table = task.check(device, formats)
+    print(display.as_text(table))
+    if failed := list(table["check"][table["parity"].str.startswith("FAILED")]):
+        raise InputError(f"this device disagrees with the CPU on {', '.join(failed)}")
+
+
+def main() -> None:
+    try:
+        app(prog_name="mxlab")
+    except (InputError, OSError) as error:
+        sys.exit("mxlab: " + " ".join(str(error).split()))

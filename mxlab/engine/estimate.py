@@ -1,0 +1,35 @@
+"""From a configuration's terms to a KL with an interval."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy.special
+
+from mxlab import metrics
+from mxlab.engine.store import Piece
+
+# Past this KL, terms beyond the second order can outweigh the prediction.
+RANGE_LIMIT = 0.25
+# The interval's allowances, the same for every model: for dropped cross terms, and for the third order per √KL.
+CROSS_TERMS, THIRD_ORDER = 0.1, 1.5
+ONE_CHUNK_SPREAD = 0.3
+
+
+class Prediction(NamedTuple):
+    kl: float
+    low: float
+    high: float
+    in_range: bool
+
+
+def combined(terms: Sequence[Piece]) -> Prediction:
+    """The sum of the terms, with an interval meant to hold nine measurements in ten."""
+    by_chunk = sum((term["apart"] for term in terms), np.zeros(1))
+    kl = float(by_chunk.mean())
+    if not kl > 0:
+        return Prediction(kl, kl, kl, kl == 0)
+    sampling = scipy.special.stdtrit(len(by_chunk) - 1, 0.95) * metrics.standard_error(by_chunk) / kl
+    spread = math.hypot(min(sampling, 1) if len(by_chunk) > 1 else ONE_CHUNK_SPREAD, CROSS_TERMS)
+    return Prediction(kl, kl / (1 + spread), kl * (1 + spread + THIRD_ORDER * kl**0.5), kl <= RANGE_LIMIT)

@@ -1,0 +1,66 @@
+"""Refusing, at the start, a run that can't fit."""
+
+from collections.abc import Collection
+
+from mxlab.engine import trace
+from mxlab.engine.measure import GROUP_SIZES
+from mxlab.engine.setup import Setup, free_bytes
+from mxlab.errors import InputError
+from mxlab.models.attention import TILE
+from mxlab.models.model import RESIDENT_BYTES
+
+GB = 1e9
+
+
+def _input_and_output_widths(setup: Setup, index: int) -> tuple[float, float]:
+    """Values per token that enter and leave a layer's linear layers."""
+    architecture, inputs, outputs = setup.model.architecture, 0.0, 0.0
+    experts = architecture.layers[index].experts
+    for group, shapes in architecture.linears(index).items():
+        share = 1.5 * experts.active / experts.count if experts and ".experts." in group else 1
+        inputs += share * next(iter(shapes.values()))[1]
+        outputs += share * sum(shape[0] for shape in shapes.values())
+    return inputs, outputs
+
+
+def _trace_values(setup: Setup, index: int, sites: Collection[str]) -> float:
+    """Per token."""
+    (inputs, outputs), attention = (
+        _input_and_output_widths(setup, index),
+        setup.model.architecture.layers[index].attention,
+    )
+    values = inputs * bool({"weights", "activations"} & set(sites))
+    values += trace.DRAWS * (outputs * ("weights" in sites) + inputs * ("activations" in sites))
+    if attention:
+        per_query_head, per_cache_head = 1 + trace.DRAWS * (1 + ("q" in sites)), 3 + 2 * trace.DRAWS
+        values += attention.head_size * (attention.heads * per_query_head + attention.kv_heads * per_cache_head)
+    return values
+
+
+def needed_bytes(setup: Setup, chunks: int, context: int, traced: Collection[str] | None, held: bool = False) -> float:
+    """A rough peak for measuring or, with the `traced` sites, for predicting. A study's traces are `held`."""
+    architecture = setup.model.architecture
+    layers, tokens = range(len(architecture.layers)), min(chunks, setup.batch_chunks(context)) * context
+    largest = max(
+        rows * columns for i in layers for group in architecture.linears(i).values() for rows, columns in group.values()
+    )
+    heads = max((layer.attention.heads for layer in architecture.layers if layer.attention), default=0)
+    working = tokens * max(sum(_input_and_output_widths(setup, index)) for index in layers)
+    values = (
+        5 * largest + 4 * heads * TILE * context + working + tokens * architecture.width * (GROUP_SIZES["streamed"] + 2)
+    )
+    if traced is not None:
+        traces = [_trace_values(setup, index, traced) for index in layers]
+        values += (
+            2 * working
+            + tokens * (len(layers) * architecture.width + max(traces))
+            + held * chunks * context * sum(traces)
+        )
+    return 4 * values + min(4 * setup.model.parameters, RESIDENT_BYTES)
+
+
+def require(setup: Setup, needed: float, advice: str) -> None:
+    if needed > (free := free_bytes(setup.devices[0]) * len({d for d in setup.devices if d.platform != "cpu"} or {0})):
+        raise InputError(
+            f"this run needs about {needed / GB:.1f} GB of memory, and {free / GB:.1f} GB is free; {advice}"
+        )

@@ -1,0 +1,1 @@
+"""Writing quantized checkpoints that stock engines load."""

@@ -1,0 +1,75 @@
+"""What both targets share: which steps a file can hold, and each tensor's codes."""
+
+from collections.abc import Iterable
+
+import jax
+import numpy as np
+
+from mxlab.engine.quantizers import Quantizers
+from mxlab.errors import InputError
+from mxlab.formats import codec
+from mxlab.models import decoder
+from mxlab.models.architecture import EMBEDDING, HEAD
+from mxlab.models.model import Model
+from mxlab.plans.steps import Step
+from mxlab.recipes.recipe import Recipe
+
+FAMILIES = ("llama", "qwen2", "qwen3")
+
+
+def check_basis(recipe: Recipe, target: str) -> None:
+    shaping = recipe.shaping
+    used = {
+        "wush": shaping.wush,
+        "rotate": shaping.basis.rotate,
+        "smooth": shaping.smooth is not None,
+        "awq": shaping.awq,
+    }
+    for name in (name for name, is_used in used.items() if is_used):
+        raise InputError(
+            f"{target} can't run the step {name} of {recipe.text!r}: it needs the layer's input transformed"
+        )
+
+
+def by_tensor(model: Model, steps: Iterable[Step], target: str) -> dict[str, Step]:
+    """The steps by tensor name. A tied head is its embedding."""
+    if model.architecture.family not in FAMILIES:
+        raise InputError(
+            f"export covers the families {', '.join(FAMILIES)}, and this model is {model.architecture.family}"
+        )
+    found = {}
+    for step in steps:
+        if step.site not in ("weights", "embedding", "head"):
+            raise InputError(f"{target} can't store the step {step.site}={step.recipe}: a file holds only weights")
+        check_basis(step.recipe, target)
+        found[{"embedding": EMBEDDING, "head": HEAD}.get(step.site, f"layers.{step.layer}.{step.name}.weight")] = step
+    if model.architecture.tied and HEAD in found:
+        if EMBEDDING not in found or found[EMBEDDING].recipe != found[HEAD].recipe:
+            raise InputError("this model's head is its embedding, so give the embedding's recipe and leave out head")
+        del found[HEAD]
+    return found
+
+
+def codes(quantizers: Quantizers, name: str, step: Step) -> codec.Encoded:
+    """The very codes that a sweep measures."""
+    fmt = step.recipe.format
+    if step.site == "weights":
+        encoded = quantizers.encoded(step)[0]
+        finite = np.isfinite(codec.decode(fmt, encoded, quantizers.model.tensors[name].shape)).all()
+    else:
+        spans = list(decoder.vocabulary_slices(quantizers.model))
+        parts = [
+            codec.encode(fmt, quantizers.table_rows(step)(*span), quantizers.table_guide(step, span[0]))
+            for span in spans
+        ]
+        encoded = jax.tree.map(lambda *pieces: np.concatenate(pieces) if pieces[0].ndim else pieces[0], *parts)
+        finite = all(np.isfinite(quantizers.table_slice(step, *span).values).all() for span in spans)
+    if not finite:
+        raise InputError(f"{name} holds NaN or Inf under {step.recipe.text!r}, so nothing was written")
+    return encoded
+
+
+def in_layer_order(model: Model) -> list[str]:
+    """Tensors that share calibration come together."""
+    places = {name.removesuffix(".weight"): index for index, name in enumerate(model.architecture.tensors())}
+    return sorted(model.tensors, key=lambda name: places[name.rpartition(".")[0]])

@@ -1,0 +1,202 @@
+"""The options of the commands that run a model, defined once for Python, the command line and sweep files."""
+
+import dataclasses
+import math
+import numbers
+import os
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from mxlab import files
+from mxlab.errors import InputError, unknown
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+SITES = ("k", "v", "q", "weights", "activations", "embedding", "head")
+METHODS = ("measure", "predict", "both", "frontier")
+MAX_SEED = 2**31 - 1
+Words = tuple[str, ...]
+
+
+def option(kind: str, default: Any, help: str, **limits: Any) -> Any:
+    """`kind` is text, path, words (split at commas), paths, whole, number, flag or object (Python and files only)."""
+    return field(default=default, metadata={"kind": kind, "help": help, **limits})
+
+
+def _recipes(what: str) -> Any:
+    return option("words", (), f"Recipes for {what}, separated by commas.")
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise InputError(f"{name} must be text, not {value!r}")
+    return os.fspath(value)
+
+
+def _several(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+
+
+def checked(
+    name: str, value: Any, kind: str, choices: Words = (), least: float = 0, most: float = 2**24, **_: Any
+) -> Any:
+    if kind == "words":
+        words = [word.strip() for item in _several(value) for word in _text(name, item).split(",")]
+        if not any(words) and value != ():
+            raise InputError(f"{name} is empty; list something or leave it out")
+        return tuple(dict.fromkeys(filter(None, words)))
+    if kind == "paths":
+        return tuple(item if hasattr(item, "rules") else _text(name, item) for item in _several(value))
+    if kind in ("whole", "number"):
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+            raise InputError(f"{name} must be a number, not {value!r}")
+        if kind == "whole" and not (value == int(value) and least <= value <= most):  # type: ignore[call-overload]
+            raise InputError(f"{name} must be a whole number from {least} to {most}, not {value}")
+        if kind == "number" and value <= 0:
+            raise InputError(f"{name} must be above zero, not {value}")
+        return int(value) if kind == "whole" else float(value)  # type: ignore[call-overload]
+    if kind == "flag" and not isinstance(value, bool):
+        raise InputError(f"{name} must be true or false, not {value!r}")
+    if kind == "layers":
+        return ",".join(map(str, _several(value)))
+    if choices:
+        value = _text(name, value).strip().lower()
+        if value not in choices:
+            raise unknown(name, value, choices)
+    return _text(name, value) if kind in ("text", "path") else value
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: str = option("path", DEFAULT_MODEL, "A hub id, a folder of safetensors, or a GGUF file.")
+    text: str | None = option("path", None, "A UTF-8 file to score, or wikitext2. By default, the bundled text.")
+    context: int = option("whole", 512, "Tokens in a chunk. The second half of each is scored.", least=4)
+    chunks: int = option("whole", 8, "Chunks of text.", least=1)
+    device: str | None = option("text", None, "cpu, gpu, tpu, or one device such as gpu:1. By default, JAX's choice.")
+    quiet: bool = option("flag", False, "Show no progress bars.")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        known = {part.name: part.metadata for part in dataclasses.fields(cls)}
+        for name in given:
+            if name not in known:
+                raise unknown("option", name, known)
+        return cls(**{name: checked(name, value, **known[name]) for name, value in given.items() if value is not None})
+
+    def command(self, verb: str) -> str:
+        """The command line with these options."""
+        words = ["mxlab", verb]
+        for part in dataclasses.fields(self):
+            value, kind, flag = getattr(self, part.name), part.metadata["kind"], f"--{part.name.replace('_', '-')}"
+            if (
+                (value == part.default and part.name != "model")
+                or kind == "object"
+                or part.name in ("quiet", "scheduler")
+            ):
+                continue
+            for item in value if kind == "paths" else [",".join(value) if kind == "words" else value]:
+                words += [flag] if kind == "flag" else [flag, str(getattr(item, "name", item))]
+        return shlex.join(words)
+
+
+@dataclass(frozen=True)
+class RunOptions(ModelOptions):
+    calibration: str | None = option(
+        "path", None, "Text for calibrated steps, or wikitext2. By default, a bundled text."
+    )
+    calibration_chunks: int = option("whole", 32, "The most chunks of 512 tokens to calibrate on.", least=1)
+    seed: int = option("whole", 0, "For random signs, stochastic rounding and predictions.", most=MAX_SEED)
+    dtype: str = option("text", "float32", "The operands of linear layers.", choices=("float32", "bfloat16"))
+    formats: Mapping[str, Any] | None = option("object", None, "Formats of your own, by name.")
+    out: str | None = option("text", None, "The folder for results, and for what a resumed run needs.")
+
+
+@dataclass(frozen=True)
+class SweepOptions(RunOptions):
+    k: Words = _recipes("the cache's keys")
+    v: Words = _recipes("the cache's values")
+    kv: Words = _recipes("keys and values alike")
+    q: Words = _recipes("a round trip of the queries")
+    weights: Words = _recipes("the blocks' linear layers")
+    activations: Words = _recipes("those layers' inputs")
+    embedding: Words = _recipes("the token embedding")
+    head: Words = _recipes("the output layer")
+    plan: tuple[Any, ...] = option("paths", (), "A plan file or a preset's name. May be repeated.")
+    against: Words = option("paths", (), "A quantized checkpoint of the same model to score. May be repeated.")
+    method: str = option("text", "measure", "measure, predict, both or frontier.", choices=METHODS)
+    scheduler: Any = option("address", None, "The address of a dask.distributed scheduler to measure on.")
+
+
+@dataclass(frozen=True)
+class OptimizeOptions(RunOptions):
+    kv_bits: float | None = option("number", None, "The cache's budget, in bits per value.")
+    weight_bits: float | None = option("number", None, "The linear layers' budget, in bits per value.")
+    max_kl: float | None = option("number", None, "Find the smallest plan whose KL stays under this.")
+    target: str = option("text", "kv", "What --max-kl shrinks: kv, weights or both.", choices=("kv", "weights", "both"))
+    candidates: Words = _recipes("the search to choose among")
+    engine: str = option(
+        "text",
+        "any",
+        "Only recipes that this can run: any, llama.cpp, or hardware for MX and NVFP4 formats.",
+        choices=("any", "llama.cpp", "hardware"),
+    )
+    uniform: bool = option("flag", False, "One recipe for all layers of a site.")
+
+
+@dataclass(frozen=True)
+class ExportOptions(RunOptions):
+    out: str | None = option("text", None, "A .gguf file, or a folder for compressed-tensors.")
+    weights: Words = option("words", (), "The recipe for the blocks' linear layers.")
+    embedding: Words = option("words", (), "The recipe for the token embedding, and for a head tied to it.")
+    head: Words = option("words", (), "The recipe for an untied output layer.")
+    plan: tuple[Any, ...] = option("paths", (), "A plan file or a preset's name.")
+
+
+@dataclass(frozen=True)
+class CaptureOptions(ModelOptions):
+    chunks: int = option("whole", 1, "Chunks of text.", least=1)
+    layers: str | None = option("layers", None, "Layers such as 0,4-7,-1. By default, all.")
+    tensors: Words = option(
+        "words", (), "Names such as k, mlp.hidden or k_proj.weight. By default, q, k, v and all inputs."
+    )
+    store: str = option("text", "float32", "The type in the file.", choices=("float32", "bfloat16"))
+    out: str | None = option("text", None, "The .safetensors file to write.")
+
+
+def from_file(path: Path) -> dict[str, Any]:
+    """A sweep file's options. A file that they name is looked for beside it first."""
+    given: dict[str, Any] = {}
+    kinds = {part.name: part.metadata["kind"] for part in dataclasses.fields(SweepOptions)}
+
+    def beside(name: Any) -> Any:
+        return (
+            str(path.parent / name) if name and isinstance(name, str) and os.path.exists(path.parent / name) else name
+        )
+
+    for key, value in files.read_toml(path).items():
+        name = key.replace("-", "_")
+        if name in given:
+            raise InputError(f"{path} sets {name} twice")
+        kind = kinds.get(name)
+        given[name] = (
+            beside(value) if kind == "path" else list(map(beside, _several(value))) if kind == "paths" else value
+        )
+    if not given:
+        raise InputError(f"{path} sets no options")
+    for definition in given["formats"].values() if isinstance(given.get("formats"), dict) else ():
+        if isinstance(definition, dict) and ".py:" in str(definition.get("scale")):
+            script, _, function = definition["scale"].rpartition(":")
+            definition["scale"] = f"{beside(script)}:{function}"
+    return given
+
+
+def with_file(first: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options given, over those of a sweep file if `first` names one; otherwise `first` is the model."""
+    if first is None or not os.fspath(first).lower().endswith(".toml"):
+        return dict(given) if first is None else {"model": first, **given}
+    stored = from_file(Path(first).expanduser())
+    given = {name: value for name, value in given.items() if value is not None}
+    replaced = ({"k", "v"} if "kv" in given else set()) | ({"kv"} if {"k", "v"} & set(given) else set())
+    return {name: value for name, value in stored.items() if name not in replaced} | given

@@ -1,0 +1,146 @@
+"""Plan files: TOML rules, with the calibration tokens and tables in a safetensors file beside them."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from mxlab import files
+from mxlab.checkpoints import safetensors_files
+from mxlab.errors import InputError, unknown
+from mxlab.formats import custom
+from mxlab.formats.catalogue import Entry
+from mxlab.models.architecture import Architecture
+from mxlab.models.model import Model
+from mxlab.options import MAX_SEED, SITES
+from mxlab.plans.rules import Calibrated, Plan, Rule, Slot, layer_text, slots
+from mxlab.recipes.parse import parse_recipe, user_entry
+from mxlab.recipes.recipe import Recipe
+
+FORMAT_VERSION = 1
+TOKENS = "calibration_tokens"
+_KEYS = ("version", "model", "model_fingerprint", "seed", "tables", "tables_sha256", "formats", "rule")
+_RULE_KEYS = ("site", "recipe", "layers", "attention", "tensors")
+_HEADER = "# Rules apply in order, and a later one overrides an earlier one. Run with: mxlab sweep --plan FILE\n"
+
+
+def _words(value: Any) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    words = [word.strip() for item in items for word in str(item).split(",") if word.strip()]
+    if not words:
+        raise InputError("a rule's site, layers or tensors is empty; leave it out to mean all")
+    return words
+
+
+def _rules(given: Any, formats: Mapping[str, Entry]) -> list[Rule]:
+    if not isinstance(given, Mapping):
+        raise InputError("each rule is a [[rule]] table")
+    for key in given:
+        if key not in _RULE_KEYS:
+            raise unknown("rule key", key, _RULE_KEYS)
+    if "site" not in given or "recipe" not in given:
+        raise InputError("each rule needs a site and a recipe")
+    sites = [site for word in _words(given["site"]) for site in {"kv": "kv"}.get(word.lower(), [word.lower()])]
+    layers, tensors = (_words(given[key]) if key in given else [] for key in ("layers", "tensors"))
+    for site in sites:
+        if site not in SITES:
+            raise unknown("site", site, (*SITES, "kv"))
+    where = ", ".join(layers) * (layers != ["all"]), str(given.get("attention", "")).lower(), tuple(tensors)
+    return [Rule(site, parse_recipe(given["recipe"], site, formats), *where) for site in sites]
+
+
+def plan_of(name: str, rules: Any, formats: Mapping[str, Entry] | None = None) -> Plan:
+    """A plan from rules such as {"site": "k", "recipe": "q8_0", "layers": "0-3"}; later rules override earlier ones."""
+    listed = rules if isinstance(rules, list | tuple) else [rules]
+    return Plan(name, tuple(rule for given in listed for rule in _rules(given, formats or {})))
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _calibrated(path: Path, content: Mapping[str, Any], model: Model) -> Calibrated:
+    if not path.is_file():
+        raise InputError(f"its tables file {path} is missing")
+    tables = {name: tensor.read() for name, tensor in safetensors_files.open_file(path).items()}
+    made_for = safetensors_files.metadata(path).get("model_fingerprint")
+    if made_for != model.fingerprint or TOKENS not in tables:
+        raise InputError(f"the tables in {path} were made for another model")
+    if content.get("tables_sha256", _sha256(path)) != _sha256(path):
+        raise InputError(f"{path} is damaged, or belongs to another plan")
+    return Calibrated(tables.pop(TOKENS), tables)
+
+
+def read_plan(path: Path, model: Model, formats: Mapping[str, Entry]) -> Plan:
+    content = files.read_toml(path)
+    try:
+        if content.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise InputError(f"it has format version {content['version']!r}, and this mxlab reads {FORMAT_VERSION}")
+        for key in content:
+            if key not in _KEYS:
+                raise unknown("key", key, _KEYS)
+        if content.get("model_fingerprint", model.fingerprint) != model.fingerprint:
+            raise InputError(
+                f"it was made for another model, {content.get('model', 'unnamed')}, and not for {model.name}"
+            )
+        if "model_fingerprint" not in content and content.get("model", model.name) != model.name:
+            raise InputError(f"it names the model {content['model']}, and not {model.name}")
+        if not content.get("rule"):
+            raise InputError("it has no [[rule]]")
+        seed = content.get("seed")
+        if seed is not None and not (type(seed) is int and 0 <= seed <= MAX_SEED):
+            raise InputError(f"seed must be a whole number from 0 to {MAX_SEED}")
+        own = custom.definitions(content.get("formats", {}))
+        if any(custom.names_script(definition.get("scale")) for definition in own.values()):
+            raise InputError("a plan never runs code; define a format with a scale function in the sweep file")
+        rules = plan_of(str(path), content["rule"], {**formats, **{n: user_entry(n, d) for n, d in own.items()}}).rules
+        calibrated = _calibrated(path.parent / str(content["tables"]), content, model) if "tables" in content else None
+    except InputError as error:
+        raise InputError(f"plan {path}: {error}") from None
+    return Plan(str(path), rules, calibrated, seed)
+
+
+def compact_rules(architecture: Architecture, chosen: Mapping[Slot, Recipe]) -> tuple[Rule, ...]:
+    """Few rules that give each slot its recipe."""
+    rules = []
+    for site in SITES:
+        layers: dict[tuple[str, Recipe], list[int]] = defaultdict(list)
+        own = [slot for slot in slots(architecture, site) if slot in chosen]
+        for slot in own:
+            layers[slot.name, chosen[slot]].append(slot.layer)
+        if len(own) == len(slots(architecture, site)) and len({recipe for _, recipe in layers}) == 1:
+            rules.append(Rule(site, chosen[own[0]]))
+            continue
+        names: dict[tuple[Recipe, str], list[str]] = defaultdict(list)
+        for (name, recipe), indices in sorted(layers.items(), key=lambda item: item[0][0]):
+            names[recipe, layer_text(indices)].append(name)
+        rules += [Rule(site, recipe, text, "", tuple(filter(None, own))) for (recipe, text), own in names.items()]
+    return tuple(rules)
+
+
+def write_plan(path: Path, plan: Plan, model: Model, formats: Mapping[str, Entry]) -> None:
+    content: dict[str, Any] = {"version": FORMAT_VERSION, "model": model.name, "model_fingerprint": model.fingerprint}
+    content["seed"] = plan.seed or 0
+    if plan.calibrated:
+        tables = path.with_suffix(".safetensors")
+        with files.replacing(tables) as temporary:
+            arrays = {TOKENS: plan.calibrated.tokens, **plan.calibrated.tables}
+            safetensors_files.write_file(temporary, arrays, {"model_fingerprint": model.fingerprint})
+        content |= {"tables": tables.name, "tables_sha256": _sha256(tables)}
+    used = {rule.recipe.text.partition(":")[0] for rule in plan.rules} & set(formats)
+    # A scale function can't be stored, so such a format has to be defined wherever the plan runs.
+    storable = {
+        name: formats[name].definition for name in sorted(used) if str(formats[name].format.scale) != "function"
+    }
+    parts = [content | ({"formats": storable} if storable else {})]
+    for rule in plan.rules:
+        where = {"layers": rule.layers, "attention": rule.attention, "tensors": ", ".join(rule.tensors)}
+        parts.append(
+            {"site": rule.site, **{key: text for key, text in where.items() if text}, "recipe": rule.recipe.text}
+        )
+    with files.replacing(path) as temporary:
+        temporary.write_text(_HEADER + "\n[[rule]]\n".join(map(tomli_w.dumps, parts)), "utf-8")

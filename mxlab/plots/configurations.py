@@ -1,0 +1,204 @@
+"""Plots with a mark for each configuration."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib import colors, ticker
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from mxlab.errors import InputError, unknown
+from mxlab.options import SITES
+from mxlab.plots import labels, style
+from mxlab.plots.style import GREY, look, plain, styled
+from mxlab.results import rows as result_rows
+from mxlab.results.display import figure
+from mxlab.results.schema import AXES, NONE, SUMMARIES
+
+Runs = xr.Dataset | Sequence[xr.Dataset] | Mapping[str, xr.Dataset]
+KL = "KL divergence (nats)"
+MOST_CELLS = 40
+
+
+def named(runs: Runs) -> dict[str, xr.Dataset]:
+    """Runs by their models' names, numbered where those repeat."""
+    if isinstance(runs, Mapping) and not isinstance(runs, xr.Dataset):
+        return dict(runs)
+    listed = [runs] if isinstance(runs, xr.Dataset) else list(runs)
+    names = [str(run.attrs.get("model", "run")).rstrip("/").rpartition("/")[2] for run in listed]
+    return {name + f" ({i + 1})" * (names.count(name) > 1): listed[i] for i, name in enumerate(names)}
+
+
+def main_recipe(row: pd.Series, first: Sequence[str] = ()) -> str:
+    return next((row[site] for site in (*first, *SITES) if row[site] != NONE), NONE)
+
+
+def _interval(rows: pd.DataFrame, measured: bool) -> np.ndarray:
+    if measured:
+        return np.nan_to_num([rows["kl_se"], rows["kl_se"]])
+    return np.nan_to_num(
+        [rows["kl_predicted"] - rows["kl_predicted_low"], rows["kl_predicted_high"] - rows["kl_predicted"]]
+    )
+
+
+def _marks(
+    ax: Axes, rows: pd.DataFrame, size: str, x: pd.Series, marker: str | None, entries: dict[str, Line2D]
+) -> None:
+    formats = [main_recipe(row, result_rows.SIZES.get(size, ())).partition(":")[0] for _, row in rows.iterrows()]
+    for (name, measured), part in rows.groupby([np.array(formats), rows["kl"].notna()], sort=False):
+        own = look(str(name)) | ({"marker": marker} if marker else {})
+        faint = {} if measured else {"markerfacecolor": "none", "alpha": 0.5 if len(rows) > 40 else 0.9}
+        bars = _interval(part, bool(measured)) if measured or len(rows) <= 40 else None
+        ax.errorbar(
+            x[part.index], result_rows.best_kl(part), bars, linestyle="", markersize=5, elinewidth=0.8, **own, **faint
+        )  # type: ignore[arg-type]
+        entries.setdefault(str(name), Line2D([], [], linestyle="", **look(str(name))))  # type: ignore[arg-type]
+
+
+def _frontier_panel(
+    ax: Axes, runs: dict[str, xr.Dataset], size: str
+) -> tuple[list[tuple[str, float, float]], np.ndarray]:
+    entries: dict[str, Line2D] = {}
+    keys: dict[str, Line2D] = {}
+    ranked, points, hidden = [], [np.zeros((0, 2))], 0
+    for number, (run, results) in enumerate(runs.items()):
+        rows = result_rows.comparable(result_rows.table(results), size)
+        drawable = (result_rows.best_kl(rows) > 0) & np.isfinite(result_rows.best_kl(rows) + rows[size])
+        rows, hidden = rows[drawable], hidden + int((~drawable).sum())
+        if rows.empty:
+            continue
+        x, kl = rows[size] / (1e6 if size.endswith("bytes") else 1), result_rows.best_kl(rows)
+        marker = style.MARKERS[number % len(style.MARKERS)] if len(runs) > 1 else None
+        _marks(ax, rows, size, x, marker, entries)
+        trusted = rows.index[rows["kl"].notna()] if rows["kl"].notna().any() else rows.index
+        front = trusted[result_rows.pareto(x[trusted].to_numpy(), kl[trusted].to_numpy())[::-1]]
+        line = {"color": GREY, "linewidth": 1, "linestyle": style.LINES[number % len(style.LINES)]}
+        ax.step(x[front], kl[front], where="post", zorder=1, **line)  # type: ignore[arg-type]
+        keys[run if len(runs) > 1 else "Pareto front"] = Line2D([], [], marker=marker, **line)  # type: ignore[arg-type]
+        if rows["kl"].isna().any():
+            keys["predicted"] = Line2D([], [], linestyle="", marker="o", color=GREY, markerfacecolor="none")
+        if "search_kl" in results and size in results["search_size"]:
+            bits, losses = (results[name].sel(search_size=size).values for name in ("search_bits", "search_kl"))
+            near = (np.abs(bits - x.iloc[-1]) <= 1) & (losses > 0)
+            (keys["best plans, predicted on calibration text"],) = ax.plot(bits[near], losses[near], ":", color=GREY)
+        shown = rows.index if len(rows) * len(runs) <= labels.MOST_LABELS else front
+        ranked += [(label not in front, label, x[label], kl[label]) for label in shown]
+        points.append(np.column_stack([x, kl]))
+    ax.margins(0.12, 0.1)
+    if ranked:
+        style.logarithmic(ax, "y")
+    units, meaning = SUMMARIES[size]
+    title = " and ".join(runs) + f" ({hidden} with zero or no KL not shown)" * bool(hidden)
+    style.finish(ax, plain(title, 70), f"{meaning} ({'MB' if units == 'bytes' else 'bits per value'})", KL)
+    style.legend(ax, keys | entries, 18)
+    return [entry[1:] for entry in sorted(ranked, key=lambda entry: entry[0])], np.concatenate(points)
+
+
+@styled
+def frontier(results: Runs, ax: Axes | None = None, size: str | None = None) -> Axes:
+    """KL against size, with standard errors and the Pareto line. Hollow marks are predictions.
+
+    `results` may be several runs. `size` is a column such as "kv_bits"; by default each quantized part gets a panel.
+    """
+    runs = named(results)
+    if size is not None and size not in SUMMARIES:
+        raise unknown("size", size, SUMMARIES)
+    found = [name for run in runs.values() for name in result_rows.sizes_in_play(result_rows.table(run))]
+    sizes = [size] if size else list(dict.fromkeys(found))
+    axes = style.panels(ax, len(sizes), 7.6, 4.8)
+    drawn = [_frontier_panel(own, runs, name) for own, name in zip(axes, sizes, strict=False)]
+    for own, (texts, points) in zip(axes, drawn, strict=True):
+        labels.place(own, texts, points)
+    return axes[0]
+
+
+def _ticks(names: Sequence[str]) -> tuple[range, list[str]]:
+    every = range(0, len(names), -(-len(names) // MOST_CELLS))
+    return every, [plain(names[index], 60 if len(names) > 8 else 26) for index in every]
+
+
+@styled
+def heatmap(
+    results: xr.Dataset, ax: Axes | None = None, value: str | None = None, rows: str = "k", columns: str = "v"
+) -> Axes:
+    """One figure over two sites' recipes: by default KL, predicted where the sweep didn't measure all.
+
+    Any other site is held at "none" or, where that has no results, at its first recipe.
+    """
+    if not {rows, columns} <= set(results.dims):
+        raise InputError(f"a heat map needs results with recipes for both {rows} and {columns}")
+    complete = (results["kl"].notnull() | results["kl_predicted"].isnull()).all()
+    value = value or ("kl" if complete else "kl_predicted")
+    grid, held = results[value].where(results["label"] != result_rows.BASELINE), []
+    for axis in (axis for axis in AXES if axis in grid.dims and axis not in (rows, columns)):
+        grid = grid.isel({axis: int(grid.count([other for other in grid.dims if other != axis]).values.argmax())})
+        held += [f", {axis}={grid[axis].item()}"] * (grid[axis].item() != NONE)
+    grid = grid.transpose(rows, columns).dropna(rows, how="all").dropna(columns, how="all")
+    if not grid.size:
+        raise InputError(f"these results have no {value} over {rows} and {columns}")
+    cells, (tall, wide) = grid.values, np.minimum(grid.shape, MOST_CELLS)
+    (ax,) = style.panels(ax, 1, 4.2 + wide * (0.75 if wide <= 8 else 0.5), 2.2 + tall * (0.5 if tall <= 8 else 0.3))
+    positive = cells[np.isfinite(cells) & (cells > 0)]
+    scale = (
+        colors.LogNorm(positive.min(), positive.max())
+        if positive.size and positive.max() > 8 * positive.min()
+        else None
+    )
+    image = ax.imshow(cells, style.SEQUENTIAL, scale, aspect="auto")
+    units, meaning = SUMMARIES[value]
+    bar = ax.figure.colorbar(image, ax=ax, label=f"{meaning} ({units})", format="%g")
+    bar.ax.yaxis.set_minor_formatter(ticker.NullFormatter())
+    slant = {"rotation": 30 if wide <= 8 else 60, "ha": "right", "rotation_mode": "anchor"}
+    ax.set_xticks(*_ticks(list(grid[columns].values)), **slant)  # type: ignore[arg-type]
+    ax.set_yticks(*_ticks(list(grid[rows].values)))
+    for (row, column), cell in np.ndenumerate(cells) if max(cells.shape) <= 20 else ():
+        dark = cell > 0 and image.norm(cell) > 0.45
+        text = figure(cell, 2 if wide > 8 and value.startswith("kl") else 3 if value.startswith("kl") else 4)
+        ax.text(
+            column,
+            row,
+            text,
+            ha="center",
+            va="center",
+            fontsize=8 if wide <= 8 else 6,
+            color="white" if dark else "black",
+        )
+    title = plain(next(iter(named(results))) + "".join(held), 50)
+    return style.finish(ax, title, f"{columns.capitalize()} recipe", f"{rows.capitalize()} recipe", grid=False)
+
+
+@styled
+def predicted_vs_measured(results: Runs, ax: Axes | None = None) -> Axes:
+    """Each prediction with its interval, against the measurement. Points on the diagonal agree."""
+    runs, entries, ratios = named(results), {}, []
+    (ax,) = style.panels(ax, 1, 6.4, 4.8)
+    for number, (run, own) in enumerate(runs.items()):
+        rows = result_rows.table(own).query("kl > 0 and kl_predicted > 0")
+        marker = {"marker": style.MARKERS[number % len(style.MARKERS)]} if len(runs) > 1 else {}
+        for name, part in rows.groupby(
+            np.array([main_recipe(row).partition(":")[0] for _, row in rows.iterrows()]), sort=False
+        ):
+            errors = _interval(part, False), _interval(part, True)
+            mark = ax.errorbar(
+                part["kl"],
+                part["kl_predicted"],
+                *errors,
+                linestyle="",
+                markersize=4,
+                elinewidth=0.6,
+                **look(str(name)) | marker,
+            )  # type: ignore[arg-type]
+            entries[f"{name}, {run}" if marker else str(name)] = mark[0]
+        ratios += list(rows["kl_predicted"] / rows["kl"])
+    if not ratios:
+        raise InputError("these results have no configuration that is both predicted and measured; use method=both")
+    style.logarithmic(ax, "x")
+    style.logarithmic(ax, "y")
+    ends = min(ax.get_xlim()[0], ax.get_ylim()[0]), max(ax.get_xlim()[1], ax.get_ylim()[1])
+    ax.plot(ends, ends, color=GREY, linewidth=0.8, zorder=1)
+    ax.set(xlim=ends, ylim=ends)
+    style.legend(ax, entries, 18)
+    title = f"The median prediction is off by {np.median(np.abs(np.array(ratios) - 1)):.0%}"
+    return style.finish(ax, title, f"measured {KL}", f"predicted {KL}")

@@ -1,0 +1,1 @@
+"""Results: the xarray schema, its tables and its folder."""

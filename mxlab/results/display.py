@@ -1,0 +1,124 @@
+"""Tables as text: for a terminal, a spreadsheet, Markdown and LaTeX."""
+
+import math
+import re
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from mxlab.results import rows as result_rows
+from mxlab.results.rows import sizes_in_play
+
+HEADINGS = {
+    "kv_bits": "K/V bits",
+    "weight_bits": "weight bits",
+    "activation_bits": "activation bits",
+    "file_bytes": "model MB",
+}
+
+
+def figure(value: float, digits: int = 3) -> str:
+    """`digits` significant digits, without an exponent for ordinary sizes; empty for NaN."""
+    if not math.isfinite(value):
+        return "" if math.isnan(value) else str(value)
+    if value == 0 or not 1e-6 <= abs(value) < 1e7:
+        return f"{value:.{digits}g}"
+    return f"{value:.{max(digits - 1 - math.floor(math.log10(abs(value))), 0)}f}"
+
+
+def size_text(name: str, value: float) -> str:
+    return f"{value / 1e6:.1f}" if name.endswith("bytes") else f"{value:.3f}".rstrip("0").rstrip(".")
+
+
+def _with_error(value: float, error: float, digits: int) -> str:
+    text = figure(value, digits)
+    return f"{text} ± {error:.{len(text.partition('.')[2])}f}" if error > 0 and "e" not in text else text
+
+
+def table(results: xr.Dataset) -> pd.DataFrame:
+    """A sweep's or a comparison's figures, with a row for each configuration or format."""
+    if "format" not in results.coords:
+        return result_rows.table(results)
+    results = results.drop_dims("channel", errors="ignore")
+    return (results if "format" in results.dims else results.expand_dims("format")).to_dataframe()
+
+
+def _comparison(results: xr.Dataset) -> pd.DataFrame:
+    rows = table(results)
+    shown = {
+        "bits": rows["bits"].map(lambda bits: size_text("bits", bits)),
+        "SQNR dB": rows["sqnr"].map("{:.2f}".format),
+    }
+    shown |= {"worst error": rows["max_error"].map(figure), "crest": rows["crest"].map("{:.2f}".format)}
+    shown |= {cause: rows[f"error_{cause}"].map("{:.1%}".format) for cause in ("clipping", "flush", "scale", "grid")}
+    shown |= {"NaN/Inf": rows["nonfinite"].map("{:.0f}".format)} if rows["nonfinite"].any() else {}
+    return pd.DataFrame(shown).reset_index()
+
+
+def summary(results: xr.Dataset) -> pd.DataFrame:
+    """The main columns of a sweep or a comparison, as text."""
+    if "format" in results.coords:
+        return _comparison(results)
+    rows = result_rows.table(results)
+    shown: dict[str, Any] = {
+        HEADINGS[size]: [size_text(size, value) for value in rows[size]] for size in sizes_in_play(rows)
+    }
+    if "predict" not in results.attrs.get("method", ""):
+        shown["KL"] = [_with_error(*pair, 3) for pair in zip(rows["kl"], rows["kl_se"], strict=True)]
+        shown["perplexity"] = [figure(value, 6 if value < 100 else 5) for value in rows["ppl"]]
+        shown["ratio"] = [_with_error(*pair, 4) for pair in zip(rows["ppl_ratio"], rows["ppl_ratio_se"], strict=True)]
+        shown["top-1"] = [f"{value:.1%}" if value == value else "" for value in rows["top1"]]
+    if rows["kl_predicted"].notna().any():
+        columns = rows[["kl_predicted", "kl_predicted_low", "kl_predicted_high", "prediction_in_range"]].to_numpy()
+        shown["predicted KL"] = [
+            figure(kl)
+            + f" ({figure(low, 2)} to {figure(high, 2)})" * bool(high > 0)
+            + " out of range" * bool(holds == 0)
+            for kl, low, high, holds in columns
+        ]
+    if (rows["nonfinite"] > 0).any():
+        shown["NaN/Inf"] = [f"{value:.0f}" if value == value else "" for value in rows["nonfinite"]]
+    return pd.DataFrame(shown, rows.index).reset_index()
+
+
+def as_csv(rows: pd.DataFrame) -> str:
+    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    return rows.map(lambda x: f"'{x}" if isinstance(x, str) and re.match(r"[=+\-@\t\r]", x) else x).to_csv(
+        index=False, lineterminator="\n"
+    )
+
+
+def as_text(shown: pd.DataFrame) -> str:
+    lines = [
+        [re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(cell)) for cell in line]
+        for line in [shown.columns, *shown.to_numpy()]
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def as_markdown(shown: pd.DataFrame) -> str:
+    def line(cells: Any) -> str:
+        return (
+            "| "
+            + " | ".join(re.sub(r"([\\`*_\[\]<>|$&~@#])", r"\\\1", " ".join(str(cell).split())) for cell in cells)
+            + " |"
+        )
+
+    return "\n".join([line(shown.columns), "|" + " --- |" * shown.shape[1], *map(line, shown.to_numpy())]) + "\n"
+
+
+_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {"±": r"$\pm$", "[": "{[}", "*": "{*}"}
+_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+
+
+def as_latex(shown: pd.DataFrame) -> str:
+    """A tabular for the booktabs package."""
+    head, *body = (
+        " & ".join(str(cell).translate(str.maketrans(_LATEX)) for cell in line) + r" \\"
+        for line in [shown.columns, *shown.to_numpy()]
+    )
+    opening = r"\begin{tabular}{l" + "r" * (shown.shape[1] - 1) + "}"
+    return "\n".join([opening, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]) + "\n"

@@ -1,0 +1,94 @@
+"""A Dataset as rows, and the best of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import scipy.special
+import xarray as xr
+
+from mxlab.errors import InputError
+from mxlab.options import SITES
+from mxlab.results.schema import NONE, SUMMARIES
+
+SIZES = {"kv_bits": ("k", "v"), "weight_bits": ("weights",), "activation_bits": ("activations",)}
+BASELINE = "baseline"
+
+
+def table(results: xr.Dataset) -> pd.DataFrame:
+    """A row per configuration, in the order run, indexed by label: the columns of results.csv."""
+    if "label" not in results or "kl" not in results:
+        raise InputError("this Dataset doesn't hold a sweep's results")
+    labels = results["label"].values.reshape(-1)
+    filled = np.flatnonzero(labels != "")
+    numbers = pd.DataFrame({name: results[name].values.reshape(-1)[filled] for name in SUMMARIES}, labels[filled])
+    order = np.atleast_1d(results["configuration"].values)
+    recipes = pd.DataFrame({site: np.atleast_1d(results[f"{site}_recipe"].values) for site in SITES}, order)
+    return recipes.join(numbers, how="inner").rename_axis("configuration")
+
+
+def quantized(rows: pd.DataFrame, size: str) -> pd.Series:
+    return (rows[list(SIZES[size])] != NONE).any(axis=1)
+
+
+def sizes_in_play(rows: pd.DataFrame) -> list[str]:
+    """The size columns of the sites that some row quantizes."""
+    ends = (rows[["embedding", "head"]] != NONE).any(axis=None)
+    found = [size for size in SIZES if quantized(rows, size).any()]
+    return found + ["file_bytes"] * bool(ends) or ["kv_bits"]
+
+
+def best_kl(rows: pd.DataFrame) -> pd.Series:
+    """Measured KL, or the prediction where there was no measurement."""
+    return rows["kl"].where(rows["nonfinite"].notna(), rows["kl_predicted"])
+
+
+def pareto(sizes: np.ndarray, losses: np.ndarray) -> list[int]:
+    """The points that nothing at most as large, in each column of `sizes`, beats. By rising loss."""
+    sizes = np.round(np.asarray(sizes, float).reshape(len(losses), -1), 9)
+    front: list[int] = []
+    for index in np.lexsort((*sizes.T, losses)):
+        if np.isfinite(losses[index]) and not (sizes[front] <= sizes[index]).all(1).any():
+            front.append(int(index))
+    return front
+
+
+def comparable(rows: pd.DataFrame, size: str) -> pd.DataFrame:
+    """The rows to plot against one size: those that quantize there."""
+    own = rows[quantized(rows, size)] if size in SIZES else rows
+    return own if len(own := own.drop(BASELINE, errors="ignore")) else rows.drop(BASELINE, errors="ignore")
+
+
+class Choice(NamedTuple):
+    """The best configuration at a size, and those no larger whose KL is within noise of its own."""
+
+    label: str
+    size: float
+    kl: float
+    measured: bool
+    ties: list[str]
+
+
+def within_noise(results: xr.Dataset, rows: pd.DataFrame, first: str, second: str) -> bool:
+    """Whether a paired t-test over chunks, at 95%, can't tell them apart; for predictions, whether intervals overlap."""
+    if rows.loc[[first, second], "kl"].isna().any():
+        pair = rows.loc[[first, second]]
+        return bool(pair["kl_predicted_low"].max() <= pair["kl_predicted_high"].min())
+    difference = np.subtract(*results["kl_by_chunk"].sel(configuration=[first, second]).values)
+    count = len(difference)
+    return (
+        count < 2
+        or abs(difference.mean()) <= scipy.special.stdtrit(count - 1, 0.975) * difference.std(ddof=1) / count**0.5
+    )
+
+
+def choices(results: xr.Dataset, size: str) -> list[Choice]:
+    """The Pareto front against one size, smallest first. Measured rows, if there are any, are the only ones that count."""
+    rows = comparable(table(results), size)
+    rows = rows[rows["kl"].notna()] if rows["kl"].notna().any() else rows
+    kl, found = best_kl(rows), []
+    for label in rows.index[pareto(rows[size].to_numpy(), kl.to_numpy())[::-1]]:
+        rivals = kl[(rows[size] <= rows[size][label] + 1e-9) & kl.notna()].drop(label).nsmallest(20).index
+        ties = [rival for rival in rivals if within_noise(results, rows, label, rival)]
+        found.append(Choice(label, rows[size][label], kl[label], bool(np.isfinite(rows["kl"][label])), ties))
+    return found

@@ -1,0 +1,1 @@
+"""What users ask for: sweeps, searches, comparisons, captures and exports."""

@@ -1,0 +1,166 @@
+"""A model and its text, ready to turn plans into configurations and run them."""
+
+import functools
+import importlib.metadata
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import mxlab
+from mxlab import text
+from mxlab.engine.measure import Measurer
+from mxlab.engine.predict import Predictor
+from mxlab.engine.quantizers import Quantizers
+from mxlab.engine.setup import Setup, find_devices
+from mxlab.engine.store import NUMERICS_VERSION, Store
+from mxlab.errors import InputError, unknown
+from mxlab.models.model import open_model
+from mxlab.options import SITES, RunOptions
+from mxlab.plans import presets
+from mxlab.plans.files import read_plan
+from mxlab.plans.rules import Calibrated, Plan, Rule, slots
+from mxlab.plans.steps import UNSET, Configuration, Step, resolve
+from mxlab.recipes.parse import parse_recipe, user_entries
+from mxlab.results import folder
+from mxlab.results.rows import BASELINE
+from mxlab.results.schema import MIXED, NONE
+
+CALIBRATION_CONTEXT = 512
+MAX_CONFIGURATIONS, MAX_CELLS = 20_000, 2_000_000
+Grid = list[dict[str, str]]
+
+
+def crossed(lists: Mapping[str, Sequence[str]]) -> Grid:
+    """Every combination of the sites' recipes. "kv" sets K and V together."""
+    lists = {name: recipes for name, recipes in lists.items() if recipes}
+    if "kv" in lists and {"k", "v"} & set(lists):
+        raise InputError("kv sets both K and V, so it can't stand beside k or v")
+    count = math.prod(map(len, lists.values()))
+    cells = math.prod((len(recipes) + 1) ** len(name if name == "kv" else "-") for name, recipes in lists.items())
+    if count > MAX_CONFIGURATIONS or cells > MAX_CELLS:
+        raise InputError(
+            f"these lists make {count} configurations; a sweep takes up to {MAX_CONFIGURATIONS}, or 1400 of kv"
+        )
+    points = (zip(lists, point, strict=True) for point in itertools.product(*lists.values())) if lists else ()
+    return [{site: recipe for name, recipe in point for site in (name if name == "kv" else [name])} for point in points]
+
+
+def label_of(recipes: Mapping[str, str]) -> str:
+    own = {site: recipes[site] for site in SITES if recipes.get(site, NONE) != NONE}
+    if "k" in own and own["k"] == own.get("v"):
+        own = {"kv": own.pop("v")} | {site: recipe for site, recipe in own.items() if site not in ("k", "v")}
+    return " ".join(f"{site}={recipe}" for site, recipe in own.items()) or BASELINE
+
+
+class Bench:
+    def __init__(self, options: RunOptions, with_text: bool = True, on_cluster: bool = False) -> None:
+        self.options, self.formats = options, user_entries(options.formats or {})
+        devices = find_devices(None if on_cluster else options.device)
+        self.model = open_model(options.model)
+        self.architecture = self.model.architecture
+        self.chunks = np.zeros((0, options.context), np.int32)
+        if with_text:
+            self.chunks = text.evaluation_chunks(self.model, options.text, options.context, options.chunks)
+        self.setup = Setup(self.model, Store(), devices, options.dtype, options.quiet)
+        self.quantizers = Quantizers(self.setup)
+        self.measurer, self.predictor = Measurer(self.quantizers), Predictor(self.quantizers, self.chunks, options.seed)
+        self.out = Path(options.out).expanduser() if options.out else None
+        self._calibration = ""
+        if options.calibration:
+            self.calibration_chunks  # noqa: B018
+
+    @functools.cached_property
+    def calibration_chunks(self) -> np.ndarray:
+        # A longer context than this would leave few chunks, and would not change the statistics much.
+        context = min(CALIBRATION_CONTEXT, self.architecture.max_context)
+        return text.calibration_chunks(
+            self.model, self.options.calibration, self.chunks, context, self.options.calibration_chunks
+        )
+
+    def calibration_name(self) -> str:
+        """How steps refer to the run's own calibration text. From now on it counts among the settings."""
+        self._calibration = self._calibration or self.quantizers.add(Calibrated(self.calibration_chunks, {}))
+        return self._calibration
+
+    def steps(self, plan: Plan) -> tuple[Step, ...]:
+        steps = resolve(self.architecture, plan, self.options.seed)
+        if not any(step.calibration == UNSET for step in steps):
+            return steps
+        if plan.calibrated is None:
+            name = self.calibration_name()
+        elif text.overlaps(plan.calibrated.tokens, self.chunks).any():
+            raise InputError(
+                f"plan {plan.name} was calibrated on part of the text that would be scored; give another text"
+            )
+        else:
+            name = self.quantizers.add(plan.calibrated)
+        return tuple(step._replace(calibration=name) if step.calibration else step for step in steps)
+
+    def uniform(self, recipes: Mapping[str, str]) -> Configuration:
+        """The configuration with one recipe at each of these sites."""
+        rules = [
+            Rule(site, parse_recipe(recipe, site, self.formats)) for site, recipe in recipes.items() if recipe != NONE
+        ]
+        return Configuration(label_of(recipes), dict(recipes), self.steps(Plan("", tuple(rules))), dict(recipes))
+
+    def plan(self, given: str | Plan) -> Plan:
+        """A plan from a file or a preset's name."""
+        if isinstance(given, Plan):
+            return given
+        path = Path(given).expanduser()
+        if path.is_dir() and (path / folder.PLAN).is_file():
+            path = path / folder.PLAN
+        if not path.is_file() and given.lower().replace("-", "_").replace(".", "_") in presets.PRESETS:
+            return replace(presets.preset(given.replace("-", "_").replace(".", "_"), self.architecture), name=given)
+        if not (path.suffix or path.exists() or len(path.parts) > 1):
+            raise unknown("preset", given, presets.PRESETS)
+        return replace(read_plan(path, self.model, self.formats), name=given)
+
+    def planned(self, plan: Plan) -> Configuration:
+        chosen, columns = plan.recipes(self.architecture), {}
+        for site in {slot.site for slot in chosen}:
+            texts = {chosen[slot].text if slot in chosen else NONE for slot in slots(self.architecture, site)}
+            columns[site] = texts.pop() if len(texts) == 1 else MIXED
+        return Configuration(f"plan={plan.name}", columns, self.steps(plan), {"plan": plan.name})
+
+    def provenance(self) -> dict[str, Any]:
+        options = self.options
+        versions = {"mxlab": mxlab.__version__} | {
+            name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy", "tokenizers")
+        }
+        return {
+            "model": self.model.name,
+            "model_revision": self.model.revision,
+            "model_fingerprint": self.model.fingerprint,
+            "text": options.text or "the bundled model-written text",
+            "token_hash": text.token_hash(self.chunks),
+            "context": options.context,
+            "chunks": options.chunks,
+            "calibration": (options.calibration or "the bundled model-written text") * bool(self._calibration),
+            "calibration_hash": self._calibration,
+            "seed": options.seed,
+            "dtype": options.dtype,
+            "matmul_precision": "highest",
+            "device": self.measurer.device_kind,
+            "numerics_version": NUMERICS_VERSION,
+            **{f"{name}_version": version for name, version in versions.items()},
+        }
+
+    def claim_out(self, writes: Iterable[str] = ()) -> None:
+        """Take the out folder, if there is one, and keep finished pieces there."""
+        if self.out:
+            known = self.provenance()
+            names = ("model_fingerprint", "token_hash", "context", "chunks", "seed", "dtype", "device")
+            folder.claim(
+                self.out,
+                {"task": "model"}
+                | {name: known[name] for name in names}
+                | {"calibration_hash": self._calibration or None},
+                writes,
+            )
+            self.setup.store = Store(self.out / folder.PIECES)

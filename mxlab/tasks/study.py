@@ -1,0 +1,79 @@
+"""A live study: one capture, then any number of predictions with no pass of the model."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from mxlab.engine import memory
+from mxlab.engine.predict import PREDICTED_SITES
+from mxlab.errors import InputError, unknown
+from mxlab.options import RunOptions, SweepOptions
+from mxlab.recipes.parse import user_entries
+from mxlab.tasks import evaluate, sweep
+from mxlab.tasks.bench import Bench
+
+
+class Study:
+    """Holds a model's tensors and gradients at `sites`. The options are `sweep`'s model, text and calibration ones.
+
+    A calibrated recipe still needs its statistics, once. Weights and activations take far more memory than a cache.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str] | None = None, /, sites: Sequence[str] = ("k", "v"), **options: Any
+    ) -> None:
+        self.sites = tuple(sites.split(",") if isinstance(sites, str) else sites)
+        for site in self.sites:
+            if site not in PREDICTED_SITES:
+                raise unknown("site to hold", site, PREDICTED_SITES)
+        self._options = RunOptions.parse({"model": model, **options})
+        self._bench = bench = Bench(self._options)
+        needed = memory.needed_bytes(bench.setup, *bench.chunks.shape, self.sites, held=True)
+        memory.require(bench.setup, needed, "lower chunks or context, or hold fewer sites")
+        bench.claim_out()
+        bench.predictor.hold(self.sites)
+        self.layers = len(bench.architecture.layers)
+        if bench.architecture.layers[-1].cache:
+            # These compile what all recipes share, and take the statistics that tensor scales need.
+            self.predict(kv="fp8_e4m3")
+
+    def __repr__(self) -> str:
+        return f"Study({self._options.model!r}, sites={self.sites}, chunks={self._options.chunks}, context={self._options.context})"
+
+    def _run(self, method: str, lists: dict[str, Any]) -> xr.Dataset:
+        bench, fixed = self._bench, dataclasses.asdict(dataclasses.replace(self._options, formats=None))
+        if strays := [name for name in lists if name not in (*sweep.LISTS, "plan")]:
+            raise unknown("site", strays[0], (*sweep.LISTS, "plan"))
+        options = SweepOptions.parse(fixed | lists | {"method": method, "formats": self._options.formats})
+        bench.formats = user_entries(options.formats or {})
+        configurations = sweep.configurations_of(bench, sweep.grid_of(options), options)
+        absent = {step.site for c in configurations for step in c.steps} - {"k", "v", *self.sites}
+        if absent and method != "measure":
+            raise InputError(f"this study doesn't hold {min(absent)}; make one with that in sites, or measure it")
+        return evaluate.evaluate(bench, configurations, method, {"verb": "sweep", "command": options.command("sweep")})
+
+    def predict(self, **recipes: Any) -> xr.Dataset:
+        """Predicted KL for lists of recipes by site, or for plans, as `sweep(method="predict")` gives it."""
+        return self._run("predict", recipes)
+
+    def measure(self, **recipes: Any) -> xr.Dataset:
+        return self._run("measure", recipes)
+
+    def both(self, **recipes: Any) -> xr.Dataset:
+        return self._run("both", recipes)
+
+    def tensor(self, layer: int, name: str) -> np.ndarray:
+        """A layer's "q", "k" or "v" as [chunks, tokens, heads, channels], or a weight such as "self_attn.k_proj"."""
+        if not -self.layers <= layer < self.layers:
+            raise InputError(f"layer {layer} is out of range: the model has layers 0-{self.layers - 1}")
+        traces = [list(captured.traces)[::-1][layer] for captured in self._bench.predictor.held.values()]
+        linears = [linear for group in traces[0].block.linears.values() for linear in group]
+        if name in linears:
+            return np.asarray(traces[0].block.tensor(f"{name}.weight"))
+        if not all(name in trace.values for trace in traces):
+            raise unknown("tensor", name, [*traces[0].values, *linears])
+        return np.concatenate([trace.values[name] for trace in traces])

@@ -1,0 +1,83 @@
+"""Sweeps: recipes crossed over sites, saved plans and quantized checkpoints, on one model and text."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import xarray as xr
+
+from mxlab.engine import cluster
+from mxlab.errors import InputError
+from mxlab.options import SITES, SweepOptions, with_file
+from mxlab.plans.files import plan_of
+from mxlab.plans.rules import Plan
+from mxlab.plans.steps import Configuration
+from mxlab.recipes.parse import parse_recipe, user_entries
+from mxlab.tasks import against, evaluate
+from mxlab.tasks.bench import Bench, Grid, crossed
+from mxlab.tasks.publish import publish
+
+LISTS = (*SITES, "kv")
+
+
+def default_grid(head_size: int) -> Grid:
+    """Four kinds of K against two of V, and three kinds of weights by themselves."""
+    keys = ["mxfp8", "mxfp4", f"mxfp4:rotate={min(head_size & -head_size, 32)}", "nvfp4"]
+    return crossed({"k": keys, "v": ["mxfp8", "mxfp4"]}) + crossed({"weights": ["mxfp4", "nvfp4", "q4_0"]})
+
+
+def grid_of(options: SweepOptions) -> Grid:
+    """The crossed recipes, each of which has been checked."""
+    grid, formats = crossed({name: getattr(options, name) for name in LISTS}), user_entries(options.formats or {})
+    for site, recipe in dict.fromkeys(pair for point in grid for pair in point.items()):
+        parse_recipe(recipe, site, formats)
+    return grid
+
+
+def configurations_of(bench: Bench, grid: Grid, options: SweepOptions) -> list[Configuration]:
+    if not (grid or options.plan or options.against):
+        grid = default_grid(
+            min((layer.cache.head_size for layer in bench.architecture.layers if layer.cache), default=32)
+        )
+    plans = list(map(bench.plan, dict.fromkeys(options.plan)))
+    names = [*(plan.name for plan in plans), *dict.fromkeys(options.against), "none"]
+    if len(set(names)) < len(names):
+        raise InputError("each plan needs a name of its own, other than 'none'")
+    checkpoints = [against.configuration(bench.model, name) for name in dict.fromkeys(options.against)]
+    return [*map(bench.uniform, grid), *map(bench.planned, plans), *checkpoints]
+
+
+def run(options: SweepOptions, command: str | None = None) -> xr.Dataset:
+    grid = grid_of(options)
+    if options.scheduler is not None and options.method == "predict":
+        raise InputError("a scheduler shares out measurements, and method=predict has none")
+    with cluster.connected(options.scheduler) if options.scheduler is not None else contextlib.nullcontext() as client:
+        bench, runner = Bench(options, on_cluster=client is not None), None
+        configurations = configurations_of(bench, grid, options)
+        evaluate.check(bench, configurations, options.method)
+        if client is not None:
+            workers = cluster.Cluster(client, bench.setup, options.device)
+            bench.measurer.device_kind, runner = workers.device_kind, workers.run
+        bench.claim_out()
+        attrs = {"verb": "sweep", "command": command or options.command("sweep")}
+        results = evaluate.evaluate(bench, configurations, options.method, attrs, runner)
+    if bench.out:
+        publish(bench.out, results)
+    return results
+
+
+def sweep(model: str | os.PathLike[str] | None = None, /, **options: Any) -> xr.Dataset:
+    """What each configuration costs, as a Dataset with a dimension for each site given.
+
+    `model` is a hub id, a folder, a GGUF file, or a .toml file of options. The options are those of `mxlab sweep`:
+    lists of recipes such as `k=["mxfp8", "mxfp4:rotate=32"]`, `method`, `text`, `chunks`, `out` and so on.
+    """
+    return run(SweepOptions.parse(with_file(model, options)))
+
+
+def plan(name: str, *rules: Mapping[str, Any]) -> Plan:
+    """A plan for `sweep(plan=...)`, from rules such as {"site": "k", "recipe": "q8_0", "layers": "0-3"}."""
+    if not rules:
+        raise InputError("a plan needs a name and at least one rule")
+    return plan_of(str(name), rules)
