@@ -6,6 +6,9 @@ import jax
 import pytest
 from hypothesis import settings
 
+from mxlab.models import synthetic
+from tests.models import families
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -13,6 +16,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--shared", help="folder with reference/vectors and corpus")
     parser.addoption("--llama-cpp", help="prefix of a llama.cpp installation, with bin and lib")
+    parser.addoption("--llama-cpp-source", help="llama.cpp's source tree, with its converter and vocabularies")
     parser.addoption("--real", action="store_true", help="run the tests that download pretrained models")
     parser.addoption("--no-skips", action="store_true", help="fail any test that would be skipped")
 
@@ -58,3 +62,24 @@ def shared(request):
     if not request.config.getoption("--shared"):
         pytest.skip("needs the reference data; pass --shared=DIR")
     return Path(request.config.getoption("--shared")).resolve()
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """family(name, **changes) gives transformers' small random model and its folder."""
+    pytest.importorskip("transformers")
+    root = tmp_path_factory.mktemp("families")
+    return lambda name, **changes: families.built(name, root, **changes)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a two-layer random Llama."""
+    return synthetic.write_checkpoint(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_source(request):
+    if not request.config.getoption("--llama-cpp-source"):
+        pytest.skip("needs llama.cpp's converter; pass --llama-cpp-source=DIR")
+    return Path(request.config.getoption("--llama-cpp-source")).resolve()

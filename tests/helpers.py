@@ -1,3 +1,8 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 
@@ -24,3 +29,30 @@ def weight_like(*shape, seed=0):
 def nmse(x, y):
     x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
     return np.sum((x - y) ** 2) / np.sum(x**2)
+
+
+def run(*command, **options):
+    """The command's output and messages; it must succeed."""
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, errors="replace", **options)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-3000:]
+    return done.stdout + done.stderr
+
+
+def convert(source, kind, *folders):
+    run(sys.executable, Path(__file__).parent / "models" / "convert.py", source, kind, *folders)
+    return [folder / f"{kind}.gguf" for folder in folders]
+
+
+def llama_perplexity(prefix, model, text, *extra, context=512, chunks=8):
+    """llama-perplexity's (perplexity, KL), from a float32 cache."""
+    sizes = ("-c", context, "-b", context, "--chunks", chunks, "-ctk", "f32", "-ctv", "f32", "-fa", "off")
+    output = run(prefix / "bin" / "llama-perplexity", "-m", model, "-f", text, *sizes, *extra)
+    kl = re.search(r"Mean +KLD: +([\d.]+)", output)
+    return float(re.search(r"(?:Final estimate: PPL =|Mean PPL\(Q\) +:) +([\d.]+)", output)[1]), kl and float(kl[1])
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Within a share of the largest value."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()

@@ -26,7 +26,7 @@ class Prediction(NamedTuple):
 
 def combined(terms: Sequence[Piece]) -> Prediction:
     """The sum of the terms, with an interval meant to hold nine measurements in ten."""
-    by_chunk = sum((term["apart"] for term in terms), np.zeros(1))
+    by_chunk = sum((term["by_chunk"] for term in terms), np.zeros(1))
     kl = float(by_chunk.mean())
     if not kl > 0:
         return Prediction(kl, kl, kl, kl == 0)

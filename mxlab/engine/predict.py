@@ -11,7 +11,7 @@ from mxlab import metrics
 from mxlab.engine import trace
 from mxlab.engine.quantizers import Quantizers
 from mxlab.engine.store import Piece
-from mxlab.engine.terms import PER_CHUNK, Scorer
+from mxlab.engine.terms import Scorer
 from mxlab.plans.steps import Step
 from mxlab.text import scored_positions, token_hash
 
@@ -100,10 +100,10 @@ class Predictor:
             for step, term in terms.items():
                 sums = whole.setdefault(step, {})
                 for name, values in term.items():
-                    joined = name in PER_CHUNK and name in sums
+                    joined = name == "by_chunk" and name in sums
                     sums[name] = np.concatenate([sums[name], values], -1) if joined else sums.get(name, 0) + values
         each = 2.0 * self.scored
-        divisors = {"apart": each, "signed": each**0.5, "proxies": len(self.setup.batches(self.chunks))}
+        divisors = {"by_chunk": each, "proxies": len(self.setup.batches(self.chunks))}
         return {
             step: {name: values / divisors.get(name, each * len(self.chunks)) for name, values in term.items()}
             for step, term in whole.items()
@@ -131,5 +131,5 @@ def _terms_of(family: Sequence[Step], piece: Piece) -> Iterator[tuple[Step, Piec
         shapes = piece[f"{name} shapes"]
         for term, shape, values in zip(terms, shapes, np.split(piece[name], shapes.prod(1).cumsum()[:-1]), strict=True):
             if values.size:
-                term[name] = values.reshape(shape) if name in ("signed", "by_channel") else values
+                term[name] = values.reshape(shape) if name == "by_channel" else values
     return zip(family, terms, strict=True)

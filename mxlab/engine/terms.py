@@ -1,6 +1,8 @@
 """One step's term of the predicted KL, from a trace."""
 
 import functools
+import math
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +17,23 @@ from mxlab.models import stages
 from mxlab.models.attention import Cache
 from mxlab.models.model import Resident
 from mxlab.plans.steps import Step
+from mxlab.recipes.recipe import Recipe
 
 PROXIES = ("tensor_error", "weighted_error", "output_error", "attention_kl")
-# Terms sum over batches, but for these, which have a last axis of chunks.
-PER_CHUNK = ("apart", "signed")
+# Up to this size, a weight's gradients for each chunk are formed once and serve all of its recipes.
+CHUNK_GRADIENT_VALUES = 2**26
+
+
+@jax.jit
+def _coherence(x: Array, y: Array, gradients: list[Array]) -> Array:
+    """How much more the tokens' effects weigh together than apart, as when a repeated token repeats its error.
+
+    It is judged channel by channel, which gives far more samples than whole dot products would. Cancellation
+    isn't credited: it is fragile, and terms of higher order undo it.
+    """
+    products = [gradient * (y - x) for gradient in gradients]
+    together, apart = sum((p.sum(1) ** 2).sum() for p in products), sum((p * p).sum(1).sum() for p in products)
+    return jnp.where(together > apart, together / apart, 1)
 
 
 @jax.jit
@@ -28,12 +43,8 @@ def _effects(x: Array, y: Array, gradients: list[Array]) -> dict[str, Array]:
     dots = jnp.stack([product.sum(-1) for product in products])
     shares = sum(product * dot[..., None] for product, dot in zip(products, dots, strict=True)) / len(dots)
     squares = (dots * dots).mean(0)
-    return {
-        "apart": squares.sum((1, 2)),
-        "signed": dots.sum((2, 3)),
-        "by_position": squares.sum((0, 2)),
-        "by_channel": shares.reshape(-1, *x.shape[2:]).sum(0),
-    }
+    sums = {"by_chunk": squares.sum((1, 2)), "by_position": squares.sum((0, 2)), "by_channel": shares.sum((0, 1))}  # type: ignore[attr-defined]
+    return jax.tree.map(_coherence(x, y, gradients).__mul__, sums)
 
 
 @jax.jit
@@ -62,12 +73,17 @@ def _relative_output(exact: list[Array], rounded: list[Array]) -> float:
     return float(_relative(jnp.concatenate(exact, -1), jnp.concatenate(rounded, -1), jnp.ones(1))[0])
 
 
+@functools.lru_cache(maxsize=4096)
+def _without_recent(recipe: Recipe) -> Recipe:
+    return replace(recipe, recent=0)
+
+
 class Scorer:
-    """Terms for one trace. Each has Σ (g·δ)² token by token ("apart"), and Σ g·δ for each draw ("signed")."""
+    """Terms for one trace. Each has the mean over draws of Σ (g·δ)², "by_chunk" and broken down further."""
 
     def __init__(self, quantizers: Quantizers, trace: Trace, first_chunk: int) -> None:
         self.quantizers, self.trace, self.first_chunk, self.block = quantizers, trace, first_chunk, trace.block
-        self._latest = Resident(0)
+        self._latest, self._rounded = Resident(0), Resident(2**27)
 
     def term(self, step: Step, with_proxies: bool) -> Piece:
         scorers = {"weights": self._weight, "activations": self._activation}
@@ -78,8 +94,13 @@ class Scorer:
         trace, recipe, site = self.trace, step.recipe, step.site
         before_rope = site == "k" and recipe.shaping.before_rope
         x = trace.values[site]
-        y = self.quantizers.flowing(step, self.first_chunk, trace.values["k_before"] if before_rope else x)[0]
-        y = self.block.rope(y) if before_rope else y
+
+        def rounded() -> Array:
+            y = self.quantizers.flowing(step, self.first_chunk, trace.values["k_before"] if before_rope else x)[0]
+            return self.block.rope(y) if before_rope else y
+
+        # How many recent tokens are kept doesn't change how the others round.
+        y = self._rounded.get(step._replace(recipe=_without_recent(recipe)), rounded)
         selection = recipe.sink, recipe.recent, recipe.token_group
         term = _effects(x, y, trace.gradients["q"] if site == "q" else trace.cache_gradients(site, *selection))
         return term | {"proxies": self._attention_proxies(step, y)} if with_proxies else term
@@ -97,22 +118,17 @@ class Scorer:
         count, kl, error, signal = attention_errors(self.block.attention_settings, (q, cache), rounded)
         return np.array([*_relative(self.trace.values[site], y, importance), error / signal, kl / count])
 
-    def _by_token(self, group: str, dots: Array) -> dict[str, np.ndarray]:
-        """From g·δ for each draw and each row of a group's input."""
-        (chunks, length), tokens = self.trace.shape, self.trace.tokens.get(group)
-        placed = np.zeros((len(dots), chunks * length))
-        if tokens is None:
-            placed[:] = np.asarray(dots).reshape(placed.shape)
-        else:
-            placed[:, tokens] = np.asarray(dots)[:, : len(tokens)]
-        placed = placed.reshape(-1, chunks, length)
-        squares = (placed**2).mean(0)
-        return {"apart": squares.sum(1), "signed": placed.sum(2), "by_position": squares.sum(0)}
+    def _by_token(self, group: str, dots: Array) -> np.ndarray:
+        """[draws, chunks, tokens], from g·δ for each draw and each row of a group's input."""
+        placed, tokens = np.zeros((len(dots), math.prod(self.trace.shape))), self.trace.tokens.get(group)
+        placed[:, slice(None) if tokens is None else tokens] = np.asarray(dots).reshape(len(dots), -1)[
+            :, : None if tokens is None else len(tokens)
+        ]
+        return placed.reshape(-1, *self.trace.shape)
 
     def _unused(self, with_proxies: bool) -> dict[str, np.ndarray]:
         """The term of an expert that no token of this batch chose."""
-        draws = len(next(iter(self.trace.gradients.values())))
-        term = self._by_token("", jnp.zeros((draws, *self.trace.shape)))
+        term = dict(zip(("by_chunk", "by_position"), map(np.zeros, self.trace.shape), strict=True))
         return term | {"proxies": np.zeros(len(PROXIES))} if with_proxies else term
 
     def _activation(self, step: Step, with_proxies: bool) -> dict[str, np.ndarray]:
@@ -120,7 +136,10 @@ class Scorer:
             return self._unused(with_proxies)
         x = self.trace.values[step.name]
         y = self.quantizers.flowing(step, self.first_chunk, x)[0]
-        term = self._by_token(step.name, _row_effects(x, y, self.trace.gradients[step.name]))
+        gradients = self.trace.gradients[step.name]
+        chunked = jax.tree.map(lambda rows: rows if rows.ndim == 3 else rows[None], (x, y, gradients))
+        squares = (self._by_token(step.name, _row_effects(x, y, gradients)) ** 2).mean(0) * float(_coherence(*chunked))
+        term = {"by_chunk": squares.sum(1), "by_position": squares.sum(0)}
         if with_proxies:
             weights = [self.block.weight(step.name, name) for name in self.block.linears[step.name]]
             outputs = ([stages.linear(_sample(rows), weight) for weight in weights] for rows in (x, y))
@@ -136,21 +155,17 @@ class Scorer:
         exact, rounded = self.block.weight(group, step.name), self.quantizers.decoded(step)[0]
         if group in self.trace.tokens or exact.size * len(x) > CHUNK_GRADIENT_VALUES:
             moved = stages.linear(x, rounded - exact)
-            signed = self._by_token(group, _row_effects(jnp.float32(0), moved, gradients))["signed"]
+            signed = self._by_token(group, _row_effects(jnp.float32(0), moved, gradients)).sum(-1)
         else:
             by_chunk = self._latest.get(step.name, functools.partial(_all_chunk_gradients, x, gradients))
             signed = np.asarray(_dots(by_chunk, exact, rounded), np.float64)
         # All tokens meet the same error, so their effects add before they are squared.
-        term = {"apart": (signed**2).mean(0), "signed": signed}
+        term = {"by_chunk": (signed**2).mean(0)}
         if with_proxies:
             importance = (x**2).reshape(-1, x.shape[-1]).sum(0)
             outputs = ([stages.linear(_sample(x), weight)] for weight in (exact, rounded))
             term["proxies"] = np.array([*_relative(exact, rounded, importance), _relative_output(*outputs), 0])
         return term
-
-
-# Up to this size, a weight's gradients for each chunk are formed once and serve all of its recipes.
-CHUNK_GRADIENT_VALUES = 2**26
 
 
 def _all_chunk_gradients(x: Array, gradients: list[Array]) -> list[Array]:

@@ -71,6 +71,8 @@ def _add_settings(writer: gguf.GGUFWriter, model: Model) -> np.ndarray | None:
         layer.attention and layer.attention.window for layer in architecture.layers
     ):
         raise InputError(f"{TARGET} runs this family only with SiLU and without a sliding window")
+    if architecture.family == "qwen2" and attention.heads * attention.head_size != architecture.width:
+        raise InputError(f"{TARGET} runs qwen2 only with heads that add up to the model's width")
     unstored = {"mscale", "mscale_all_dim", "attention_factor", "truncate"} & set(settings)
     if unstored or (kind in ("llama3", "proportional") and architecture.family != "llama"):
         raise InputError(f"{TARGET} can't run this model's RoPE scaling ({', '.join([kind, *unstored])})")

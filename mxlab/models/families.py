@@ -272,6 +272,8 @@ def from_config(config: Config) -> Architecture:
         raise InputError("this checkpoint needs its own code (auto_map in config.json), which mxlab never runs")
     if config.get("text_config"):
         outer = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+        # Gemma 3's multimodal wrapper applies no soft cap, whatever its text settings say.
+        outer |= {"final_logit_softcapping": None} if family == "gemma3" else {}
         config = {**config["text_config"], **outer, "model_type": family}
     for setting, neutral in NEUTRAL.items():
         if config.get(setting) not in (None, *neutral):

@@ -118,7 +118,8 @@ class Choices:
             options = self.by_site[group[0].site]
             values = sum(sizes.slot_size(self.architecture, slot, options[0].recipe, self.context)[1] for slot in group)
             kl = [
-                sum(terms[o.steps[s]]["apart"].mean() for s in group if s in o.steps) if terms else 0.0 for o in options
+                sum(terms[o.steps[s]]["by_chunk"].mean() for s in group if s in o.steps) if terms else 0.0
+                for o in options
             ]
             bits = [self._bits(group, option.recipe) for option in options]
             parts.append(

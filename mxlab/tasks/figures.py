@@ -97,7 +97,7 @@ def predicted(
     prediction = estimate.combined(own)
     by_layer, used = np.zeros((layers, len(SITES))), np.zeros((layers, len(SITES)), bool)
     for step, term in zip(configuration.steps, own, strict=True):
-        by_layer[_place(step)] += term["apart"].mean()
+        by_layer[_place(step)] += term["by_chunk"].mean()
         used[_place(step)] = True
     with np.errstate(over="ignore"):
         figures = {
@@ -153,7 +153,7 @@ def breakdowns(
     for step in distinct:
         term = terms[step]
         if step.name:
-            add("tensor", step, (step.layer, tensors[tensor_label(step.name)]), term["apart"].mean())
+            add("tensor", step, (step.layer, tensors[tensor_label(step.name)]), term["by_chunk"].mean())
         if step.site != "weights":
             add("position", step, (...,), term["by_position"])
         if "by_channel" in term:
