@@ -21,7 +21,7 @@ from mxlab.text import token_hash
 # A chunk's first tokens are attention sinks, unlike the rest of a cache.
 SKIPPED_TOKENS = 4
 EXTREME_CHUNKS, EXTREME_TOKENS = 2, 64
-GRADIENT_CHUNKS = 16
+GRADIENT_CHUNKS = 8
 CACHED = ("k", "k_before", "v")
 
 

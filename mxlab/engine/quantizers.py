@@ -187,6 +187,18 @@ class Quantizers:
             x = self.table_rows(step)(first, min(-(-stop // tall) * tall, self.architecture.vocabulary))
             y, losses = codec.inspect(step.recipe.format, change.enter(x), self.table_guide(step, first))
             own = slice(start - first, stop - first)
-            return Quantized(change.leave(y[own]), metrics.tally(x[own], change.leave(y[own]), losses[:, own]))
+            return Quantized(
+                change.leave(y[own]),
+                metrics.tally(
+                    x[own],
+                    change.leave(y[own]),
+                    losses[
+                        :,
+                        : -(-(stop - first) // tall)
+                        if stop == self.architecture.vocabulary
+                        else (stop - first) // tall,
+                    ],
+                ),
+            )
 
         return self._decoded.get((step, start), make)

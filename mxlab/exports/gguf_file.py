@@ -55,9 +55,9 @@ def _stored_name(name: str) -> str:
     return f"blk.{index}.{_MODULES[module]}.{kind}"
 
 
-def _in_file_order(model: Model, name: str, rows: np.ndarray) -> np.ndarray:
+def _in_file_order(model: Model, kind: str, name: str, rows: np.ndarray) -> np.ndarray:
     size = model.architecture.attention(0).head_size
-    is_paired = model.architecture.family == "llama" and (".q_proj." in name or ".k_proj." in name)
+    is_paired = kind == "llama" and (".q_proj." in name or ".k_proj." in name)
     return rows[gguf_layout.paired_rows(len(rows) // size, size)] if is_paired else rows
 
 
@@ -117,12 +117,14 @@ def _add_tokenizer(writer: gguf.GGUFWriter, model: Model) -> None:
 
 def _copy_metadata(writer: gguf.GGUFWriter, path: Path) -> np.ndarray | None:
     contents = gguf_files.open_gguf(path)
+    prefix = contents.metadata["general.architecture"] + "."
     for key, value in contents.metadata.items():
         if (
             not key.startswith(("split.", "quantize.", "general.a", "general.file_type", "general.quantization"))
             and value != []
         ):
-            writer.add_key_value(key, value, *map(gguf.GGUFValueType, contents.types[key]))  # type: ignore[arg-type]
+            renamed = f"{writer.arch}.{key.removeprefix(prefix)}" if key.startswith(prefix) else key
+            writer.add_key_value(renamed, value, *map(gguf.GGUFValueType, contents.types[key]))  # type: ignore[arg-type]
     return contents.tensors["rope_freqs.weight"].read() if "rope_freqs.weight" in contents.tensors else None
 
 
@@ -134,10 +136,21 @@ def _file_type(ids: list[int]) -> int:
     return getattr(gguf.LlamaFileType, _FILE_TYPES.get(name, f"MOSTLY_{name}"), gguf.LlamaFileType.GUESSED)
 
 
+def _architecture_name(model: Model, steps: Mapping[str, Step]) -> str:
+    """llama.cpp (build 9222) ignores an MLP's tensor scales under "qwen2", and applies them after a bias.
+
+    Qwen2 is Llama with biases in attention, so it can go by that name.
+    """
+    scaled = [name for name, step in steps.items() if step.recipe.format.tensor_scale and ".mlp." in name]
+    if any(name.removesuffix("weight") + "bias" in model.tensors for name in scaled):
+        raise InputError(f"{TARGET} misapplies a tensor scale beside an MLP's bias; add tensor_scale=none")
+    return "llama" if scaled and model.architecture.family == "qwen2" else model.architecture.family
+
+
 def prepare(quantizers: Quantizers, steps: Mapping[str, Step]) -> Callable[[Path], Iterator[None]]:
     """Check everything, and return the function that writes, yielding after each tensor."""
     model = quantizers.model
-    writer = gguf.GGUFWriter(None, model.architecture.family)
+    writer = gguf.GGUFWriter(None, _architecture_name(model, steps))
     if model.path.is_file():
         divisors = _copy_metadata(writer, model.path)
     else:
@@ -171,7 +184,7 @@ def prepare(quantizers: Quantizers, steps: Mapping[str, Step]) -> Callable[[Path
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
             for name, kind in ids.items():
-                for data in _tensor_data(quantizers, name, steps.get(name), kind):
+                for data in _tensor_data(quantizers, writer.arch, name, steps.get(name), kind):
                     writer.write_tensor_data(np.ascontiguousarray(data).view(np.uint8))
                 yield
             if divisors is not None:
@@ -182,13 +195,15 @@ def prepare(quantizers: Quantizers, steps: Mapping[str, Step]) -> Callable[[Path
     return write
 
 
-def _tensor_data(quantizers: Quantizers, name: str, step: Step | None, kind: int) -> list[Any]:
+def _tensor_data(quantizers: Quantizers, architecture: str, name: str, step: Step | None, kind: int) -> list[Any]:
     model, tensor = quantizers.model, quantizers.model.tensors[name]
     if step is None:
-        return [_in_file_order(model, name, tensor.read().astype(gguf_files.PLAIN_TYPES[kind], copy=False))]
+        return [
+            _in_file_order(model, architecture, name, tensor.read().astype(gguf_files.PLAIN_TYPES[kind], copy=False))
+        ]
     fmt = step.recipe.format
     packed = Layout(Geometry(fmt, tensor.shape), "ggml" if fmt.ggml else None).pack(
         tensors.codes(quantizers, name, step)
     )
     rows, scale = np.split(np.frombuffer(packed, np.uint8), [len(packed) - 4 * fmt.tensor_scale])
-    return [_in_file_order(model, name, rows.reshape(tensor.shape[0], -1)), *[scale] * fmt.tensor_scale]
+    return [_in_file_order(model, architecture, name, rows.reshape(tensor.shape[0], -1)), *[scale] * fmt.tensor_scale]

@@ -53,6 +53,17 @@ class Shift(Quotient):
 
 
 @dataclass(frozen=True)
+class PlainShift(Shift):
+    """E8M0 scales as plain products, where no subnormal or NaN can arise."""
+
+    def normalise(self, x: Array, scale_type: Grid, codes: Array, tensor_scale: Array | None) -> Array:
+        return x * exact.from_bits((254 - codes) << 23)
+
+    def restore(self, levels: Array, scale_type: Grid, codes: Array, tensor_scale: Array | None) -> Array:
+        return levels * exact.from_bits(codes << 23)
+
+
+@dataclass(frozen=True)
 class Torchao(Quotient):
     """u = x·((1/g)/s), with s never subnormal."""
 

@@ -201,6 +201,12 @@ CATALOGUE: dict[str, Entry] = {
     "fp8_e4m3": Entry(_cast(E4M3, tensor_scale=True), "FP8 with a scale per tensor", "ml_dtypes"),
     "fp8_e5m2": Entry(_cast(E5M2, tensor_scale=True), "FP8 with a scale per tensor", "ml_dtypes"),
     "fp8_channel": Entry(Format(E4M3, None, F32, "absmax", Scaled()), "FP8 with a scale per row", _PLAIN),
+    **{
+        f"int{bits}": Entry(
+            Format(symmetric_integers(bits), None, F16, "absmax", Scaled()), "integers with a scale per row", _PLAIN
+        )
+        for bits in (4, 6, 7, 8)
+    },
     "deepseek_fp8": Entry(Format(E4M3, (128, 128), F32, "absmax", Scaled()), "deepseek-ai/DeepSeek-V3", _PLAIN),
     "f16": Entry(_cast(F16), "IEEE 754", "NumPy"),
     "bf16": Entry(_cast(BF16), "bfloat16", "ml_dtypes"),

@@ -40,13 +40,18 @@ def unsigned(bits: int) -> Any:
     return jnp.uint8 if bits <= 8 else jnp.uint16 if bits <= 16 else jnp.uint32
 
 
+def _tensor_peak(values: Array, block_peaks: Array) -> Array:
+    top = exact.peak(block_peaks[:, 0])[0]
+    return lax.cond(jnp.isfinite(top), lambda: top, lambda: exact.finite_peak(values))
+
+
 def to_blocks(fmt: Format, x: Array, guide: Guide) -> Blocks:
     geometry = Geometry(fmt, x.shape)
     values = geometry.to_blocks(x)
     peak = exact.peak(values)
     tensor_scale = weights = noise = None
     if fmt.tensor_scale:
-        tensor_peak = exact.finite_peak(values) if guide.tensor_peak is None else guide.tensor_peak
+        tensor_peak = _tensor_peak(values, peak) if guide.tensor_peak is None else guide.tensor_peak
         tensor_scale = fmt.scheme.tensor_scale(fmt, tensor_peak)
     if guide.importance is not None:
         importance = jnp.where(jnp.isfinite(guide.importance) & (guide.importance > 0), guide.importance, 0)
@@ -84,14 +89,26 @@ def fit(fmt: Format, blocks: Blocks) -> tuple[Array, Fields]:
     return _in_pieces(fmt, fit_piece, blocks)
 
 
+def _at_best_speed(fmt: Format, blocks: Blocks, function: Callable[[Format], Array]) -> Array:
+    """function(fmt). A large tensor that stays far from float32's limits may take a quicker way to the same bits."""
+    quick = fmt.scheme.without_extremes(fmt)
+    if quick is None or blocks.values.size < SEARCH_PIECE // 4 or jax.default_backend() != "cpu":
+        return function(fmt)
+    ordinary = (exact.to_bits(blocks.peak) == 0) | ((blocks.peak > 2.0**-32) & (blocks.peak < 2.0**32))
+    return lax.cond(ordinary.all(), lambda: function(quick), lambda: function(fmt))
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def round_trip(fmt: Format, x: Array, guide: Guide) -> Array:
     """decode(encode(x)), without forming the codes."""
     if x.size == 0:
         return x
-    blocks = to_blocks(fmt, x, guide)
-    levels, fields = fit(fmt, blocks)
-    return Geometry(fmt, x.shape).from_blocks(fmt.scheme.restore(fmt, levels, fields, blocks.tensor_scale))
+
+    def in_blocks(x: Array, guide: Guide) -> Array:
+        blocks = to_blocks(fmt, x, guide)
+        return _at_best_speed(fmt, blocks, lambda own: own.scheme.restore(own, *fit(own, blocks), blocks.tensor_scale))
+
+    return Geometry(fmt, x.shape).from_blocks(exact.fenced(in_blocks, x, guide))
 
 
 def clipped(fmt: Format, blocks: Blocks, fields: Fields, decoded: Array) -> Array:
@@ -101,19 +118,24 @@ def clipped(fmt: Format, blocks: Blocks, fields: Fields, decoded: Array) -> Arra
 
 
 def losses(fmt: Format, shape: tuple[int, ...], blocks: Blocks, fields: Fields, decoded: Array) -> Array:
-    """How many values of each row were clipped, and how many became zero, as [2, ...]."""
-    flushed = (decoded == 0) & (blocks.values != 0)
-    marks = (clipped(fmt, blocks, fields, decoded) & ~flushed, flushed)
-    return jnp.stack([Geometry(fmt, shape).from_blocks(mark * jnp.float32(1)).sum(-1) for mark in marks])
+    """How many values of each block were clipped, and how many became zero, as [2, *the grid of blocks]."""
+    geometry, flushed = Geometry(fmt, shape), (decoded == 0) & (blocks.values != 0)
+    marks = (clipped(fmt, blocks, fields, decoded) & ~flushed & geometry.to_blocks(jnp.ones(shape, bool)), flushed)
+    return jnp.stack([mark.sum(-1, dtype=jnp.int32).reshape(geometry.grid) for mark in marks])
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def inspect(fmt: Format, x: Array, guide: Guide) -> tuple[Array, Array]:
     """The round trip, and its losses."""
-    blocks = to_blocks(fmt, x, guide)
-    levels, fields = fit(fmt, blocks)
-    decoded = fmt.scheme.restore(fmt, levels, fields, blocks.tensor_scale)
-    return Geometry(fmt, x.shape).from_blocks(decoded), losses(fmt, x.shape, blocks, fields, decoded)
+
+    def in_blocks(x: Array, guide: Guide) -> tuple[Array, Array]:
+        blocks = to_blocks(fmt, x, guide)
+        levels, fields = fit(fmt, blocks)
+        decoded = fmt.scheme.restore(fmt, levels, fields, blocks.tensor_scale)
+        return decoded, losses(fmt, x.shape, blocks, fields, decoded)
+
+    decoded, counts = exact.fenced(in_blocks, x, guide)
+    return Geometry(fmt, x.shape).from_blocks(decoded), counts
 
 
 def to_encoded(fmt: Format, levels: Array, fields: Fields, tensor_scale: Array | None) -> Encoded:
@@ -130,14 +152,22 @@ def encode(fmt: Format, x: Array, guide: Guide) -> Encoded:
         fields = {name: jnp.zeros((0, shape.length), jnp.int32) for name, shape in fmt.fields.items()}
         levels = jnp.zeros((0, Geometry(fmt, x.shape).block_size))
         return to_encoded(fmt, levels, fields, jnp.float32(1) if fmt.tensor_scale else None)
-    blocks = to_blocks(fmt, x, guide)
-    return to_encoded(fmt, *fit(fmt, blocks), blocks.tensor_scale)
+
+    def in_blocks(x: Array, guide: Guide) -> Encoded:
+        blocks = to_blocks(fmt, x, guide)
+        return to_encoded(fmt, *fit(fmt, blocks), blocks.tensor_scale)
+
+    return exact.fenced(in_blocks, x, guide)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def decode(fmt: Format, encoded: Encoded, shape: tuple[int, ...]) -> Array:
     if encoded.codes.size == 0:
         return jnp.zeros(shape, jnp.float32)
-    fields = {name: codes.astype(jnp.int32) for name, codes in encoded.fields.items()}
-    levels = fmt.scheme.to_levels(fmt, encoded.codes.astype(jnp.int32), fields)
-    return Geometry(fmt, shape).from_blocks(fmt.scheme.restore(fmt, levels, fields, encoded.tensor_scale))
+
+    def in_blocks(encoded: Encoded) -> Array:
+        fields = {name: codes.astype(jnp.int32) for name, codes in encoded.fields.items()}
+        levels = fmt.scheme.to_levels(fmt, encoded.codes.astype(jnp.int32), fields)
+        return fmt.scheme.restore(fmt, levels, fields, encoded.tensor_scale)
+
+    return Geometry(fmt, shape).from_blocks(exact.fenced(in_blocks, encoded))

@@ -5,6 +5,8 @@ maxima and flushes subnormals. Each function here is a form that survives that.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -132,3 +134,19 @@ def ordered_sum(terms: Array) -> Array:
 
 def choose(condition: Array, first: dict[str, Array], second: dict[str, Array]) -> dict[str, Array]:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
+
+
+def fenced(function: Callable[..., Any], *operands: Any) -> Any:
+    """function(*operands), compiled apart from what follows.
+
+    XLA's CPU backend folds a reshape into the loop before it, which then runs at a fraction of its speed. It
+    doesn't look through a branch, and can't tell that this one is always taken.
+    """
+    first = jax.tree.leaves(operands)[0]
+    if jax.default_backend() != "cpu" or not first.size:
+        return function(*operands)
+    traced = jax.jit(function)
+    blank = functools.partial(
+        jax.tree.map, lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(traced, *operands)
+    )
+    return lax.cond(to_bits(first[(0,) * first.ndim]) | 1 != 0, traced, lambda *_: blank(), *operands)

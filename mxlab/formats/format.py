@@ -117,6 +117,10 @@ class Scheme(abc.ABC):
     def requantize(self, fmt: "Format", blocks: Blocks, fields: Fields) -> Array:
         return self.restore(fmt, self.round(fmt, blocks, fields), fields, blocks.tensor_scale)
 
+    def without_extremes(self, fmt: "Format") -> "Format | None":
+        """A quicker form that is the same for blocks whose peak is 0 or within 2^±32, if there is one."""
+        return None
+
     def with_exact_scales(self, fmt: "Format") -> "Format":
         """The same grid under float32 scales: its error is the grid's alone."""
         return replace(fmt, scale_type=F32)

@@ -319,6 +319,11 @@ class Codebook(Grid):
             below, above = _step_function(u, rising[1:-1], rising[:-1]), _step_function(u, rising[1:-1], rising[1:])
             return jnp.where(noise * (above - below) < u - below, above, below)
         thresholds = [self._threshold(lower, upper, ties) for lower, upper in itertools.pairwise(rising)]
+        half = len(rising) // 2
+        if rising == [-level for level in reversed(rising)] and ties in ("away", "inward") and len(rising) % 2:
+            # A mirrored grid needs only half the comparisons. Its zero has no sign.
+            magnitude = _step_function(jnp.abs(u), thresholds[half:], rising[half:])
+            return jnp.where(u < 0, 0 - magnitude, magnitude)
         return _step_function(u, thresholds, rising)
 
     def encode(self, levels: Array) -> Array:

@@ -12,6 +12,9 @@ from mxlab.formats import exact
 from mxlab.formats.format import Blocks, Fields, Format
 from mxlab.formats.grids import Grid, Integers
 
+# How many scales a least-squares search tries.
+TRIALS = 14
+
 
 def _relative(blocks: Blocks, difference: Array) -> Array:
     # An exact rescaling, so that squares neither overflow nor vanish.
@@ -116,8 +119,8 @@ def trial_aims(grid: Grid, signed: bool) -> list[float]:
     low, high = grid.bounds
     ends = [low, high] if signed and low != -high else [grid.largest]
     # The levels of a float grid recur each octave, so the whole octave is worth trying.
-    inside = 0.8 if isinstance(grid, Integers) else 0.6
-    return [float(end * share) for end in ends for share in np.linspace(inside, overshoot, 24 // len(ends))]
+    inside = max(0.8, 1 - 8 / 2**grid.bits) if isinstance(grid, Integers) else 0.6
+    return [float(end * share) for end in ends for share in np.linspace(inside, overshoot, TRIALS // len(ends))]
 
 
 def least_squares_range(fmt: Format, blocks: Blocks, low: Array, high: Array, top_offset: float) -> tuple[Array, Array]:
@@ -141,7 +144,7 @@ def least_squares_range(fmt: Format, blocks: Blocks, low: Array, high: Array, to
         return (jnp.where(wins, gain, best[0]), exact.choose(wins, {"scale": scale, "offset": offset}, best[1])), None
 
     aims = [(0.0, 0.0)] + [
-        (stretch, stretch / 2 + lead) for stretch in np.linspace(-1, 1, 7) for lead in (-0.25, 0, 0.25)
+        (stretch, stretch / 2 + lead) for stretch in np.linspace(-1, 1, 5) for lead in (-0.25, 0, 0.25)
     ]
     plain = {"scale": exact.divide(high - low, top), "offset": low}
     best = lax.scan(consider, (jnp.full_like(low, -jnp.inf), plain), jnp.asarray(aims, jnp.float32))[0][1]

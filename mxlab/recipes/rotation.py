@@ -13,6 +13,7 @@ from mxlab.formats import exact
 MAX_PALEY_ORDER = 6144
 # The MXFP K/V fork (size 32) normalises after the butterfly and ggml (64 and up) before it.
 NORMALISED_LAST = 32
+RADIX, UNROLLED_TERMS = 8, 20
 
 
 def _is_prime(n: int) -> bool:
@@ -50,23 +51,48 @@ def _paley(order: int) -> np.ndarray:
     return (np.kron(core, [[1, 1], [1, -1]]) + np.kron(identity, [[1, -1], [-1, -1]])).astype(np.float32)
 
 
+def _stages(radix: int, stride: int, x: Array) -> Array:
+    """The butterfly's stages from `stride` up to `radix` times that, in one pass and with the very same sums."""
+    groups = x.reshape(-1, radix, stride)
+    terms, bit = [groups[:, index : index + 1] for index in range(radix)], 1
+    while len(terms) > 1:
+        signs = np.where(np.arange(radix) & bit, -1, 1).astype(np.float32)[:, None]
+        terms, bit = [lower + signs * upper for lower, upper in zip(terms[::2], terms[1::2], strict=True)], 2 * bit
+    return terms[0]
+
+
 def _butterfly(x: Array, size: int) -> Array:
-    rows = x.reshape(-1, size)
-    for _ in range(size.bit_length() - 1):
-        # Each stage combines neighbours and unshuffles: the same sums as strides of 1, 2, 4, ...
-        pairs = rows.reshape(len(rows), size // 2, 2)
-        rows = jnp.concatenate([pairs[..., 0] + pairs[..., 1], pairs[..., 0] - pairs[..., 1]], -1)
-    return rows.reshape(x.shape)
+    y, stride = x, 1
+    while stride < size:
+        radix = min(size // stride, RADIX)
+        y, stride = exact.fenced(functools.partial(_stages, radix, stride), y), stride * radix
+    return y.reshape(x.shape)
 
 
 def _signed_sums(signs: np.ndarray, x: Array) -> Array:
     """Σ_j signs[j, i] · x[n, j, k], in index order: a matrix product's order depends on the batch."""
 
-    def add_term(total: Array, term: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + term[0] * term[1][..., None], None
+    run = max(length for length in range(1, UNROLLED_TERMS + 1) if len(signs) % length == 0)
 
-    start = jnp.zeros((len(x), x.shape[2], len(signs)))
-    return lax.scan(add_term, start, (signs, x.swapaxes(0, 1)), unroll=min(len(signs), 36))[0].swapaxes(1, 2)
+    def add_run(index: Array | int, total: Array) -> Array:
+        factors, terms = (
+            lax.dynamic_slice_in_dim(signs, index * run, run),
+            lax.dynamic_slice_in_dim(x, index * run, run, 1),
+        )
+        return functools.reduce(lax.add, (factors[j][:, None] * terms[:, j : j + 1] for j in range(run)), total)
+
+    return (
+        add_run(0, jnp.zeros_like(x))
+        if run == len(signs)
+        else lax.fori_loop(0, len(signs) // run, add_run, jnp.zeros_like(x))
+    )
+
+
+def has_size(size: int) -> bool:
+    try:
+        return bool(paley_order(size))
+    except InputError:
+        return False
 
 
 def check_size(size: int, width: int) -> None:
@@ -83,9 +109,8 @@ def rotate(x: Array, size: int, inverse: bool = False) -> Array:
     order, norm = paley_order(size), np.float32(1 / math.sqrt(size))
     y = _butterfly(x if size <= NORMALISED_LAST else exact.settle(x * norm), size // order)
     if order > 1:
-        y = _signed_sums(_paley(order) if inverse else _paley(order).T, y.reshape(-1, order, size // order)).reshape(
-            x.shape
-        )
+        sums = functools.partial(_signed_sums, _paley(order) if inverse else _paley(order).T)
+        y = exact.fenced(sums, y.reshape(-1, order, size // order)).reshape(x.shape)
     return exact.settle(y * norm) if size <= NORMALISED_LAST else y
 
 

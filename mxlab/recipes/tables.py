@@ -16,7 +16,7 @@ from mxlab.recipes.recipe import CACHE_SITES, TOKEN_SITES, Recipe, Shaping
 
 # A tensor scale leaves room for values this much larger than calibration saw.
 HEADROOM = 2.0
-DAMPING = 0.01
+DAMPING, HEDGE = 0.01, 0.2
 AWQ_STRENGTHS = np.linspace(0, 1, 20)
 TABLE_BITS = 16
 
@@ -104,6 +104,11 @@ def balancing_matrix(data: np.ndarray, partner: np.ndarray, damping: float = DAM
     return lower @ directions / np.sqrt(singular)[..., None, :]
 
 
+def _hedged(products: np.ndarray) -> np.ndarray:
+    """Second moments drawn towards their diagonal, since other text has other correlations."""
+    return (1 - HEDGE) * products + HEDGE * _diagonal(products)[..., None] * np.eye(products.shape[-1])
+
+
 def cache_shaping(shaping: Shaping, statistics: Statistics) -> Tables:
     if not shaping.calibrated:
         return Tables()
@@ -118,7 +123,7 @@ def cache_shaping(shaping: Shaping, statistics: Statistics) -> Tables:
         gain = (_floored(_diagonal(statistics.gradient_products())) / variance) ** 0.25
         return tables._replace(gain=_stored(gain / np.sqrt(_floored((gain**2 * variance).mean(-1, keepdims=True)))))
     if shaping.balance == "matrix":
-        matrix = balancing_matrix(products, statistics.gradient_products())
+        matrix = balancing_matrix(_hedged(products), _hedged(statistics.gradient_products()))
         power = _floored(_diagonal(matrix.mT @ products @ matrix).mean(-1, keepdims=True))
         return with_matrix(tables, matrix / np.sqrt(power)[..., None])
     return tables

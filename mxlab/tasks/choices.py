@@ -1,5 +1,6 @@
 """What a search may choose at each place, with its size and its predicted KL on calibration text."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -61,12 +62,28 @@ def _option(bench: Bench, site: str, text: str, engine: str) -> Option:
     return Option(recipe, {Slot(*step[:3]): step for step in bench.uniform({site: text}).steps})
 
 
-def options_by_site(bench: Bench, budgets: list[str], options: OptimizeOptions) -> dict[str, list[Option]]:
+def _near(bench: Bench, site: str, options: list[Option], bits: float) -> list[Option]:
+    """The options within reach of a budget, and the nearest on either side of it."""
+    places, context = slots(bench.architecture, site), bench.options.context
+    totals = [
+        np.sum([sizes.slot_size(bench.architecture, slot, own.recipe, context) for slot in places], 0)
+        for own in options
+    ]
+    gaps = [stored / values - bits for stored, values in totals]
+    nearest = max((gap for gap in gaps if gap <= 0), default=None), min((gap for gap in gaps if gap > 0), default=None)
+    return [
+        own
+        for own, gap in zip(options, gaps, strict=True)
+        if abs(gap) <= candidates.REACH or gap in nearest or bits == math.inf
+    ]
+
+
+def options_by_site(bench: Bench, budgets: Mapping[str, float], options: OptimizeOptions) -> dict[str, list[Option]]:
     """A listed candidate must fit one of the sites; a default one that fits none is dropped."""
     found: dict[str, list[Option]] = {}
     refusals: dict[str, InputError] = {}
     accepted = set()
-    for site in (site for budget in budgets for site in BUDGET_SITES[budget]):
+    for site, bits in ((site, bits) for budget, bits in budgets.items() for site in BUDGET_SITES[budget]):
         if not slots(bench.architecture, site):
             raise InputError("this model has no K/V cache")
         for text in options.candidates or candidates.candidates(bench.architecture, site, options.engine):
@@ -79,6 +96,8 @@ def options_by_site(bench: Bench, budgets: list[str], options: OptimizeOptions) 
                 accepted.add(text)
         if site not in found:
             raise InputError(f"no candidate applies to {site}: {list(refusals.values())[-1]}")
+        if not (options.candidates or (options.engine == "llama.cpp" and site != "weights")):
+            found[site] = _near(bench, site, found[site], bits)
     for text in (text for text in options.candidates if text not in accepted):
         raise refusals[text]
     return found

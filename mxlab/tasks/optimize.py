@@ -118,7 +118,7 @@ def run(options: OptimizeOptions) -> xr.Dataset:
     budgets = _budgets(options)
     bench = Bench(options)
     chunks = _choice_chunks(bench, holds_out=bool(options.max_kl))
-    choices = Choices(bench, options_by_site(bench, list(budgets), options), options)
+    choices = Choices(bench, options_by_site(bench, budgets, options), options)
     for budget, bits in budgets.items():
         if bits * (1 + 1e-12) < (least := allocation.least_bits(choices.parts(), budget)):
             least = math.ceil(least * 1e4 - 1e-7) / 1e4

@@ -126,6 +126,10 @@ def kivi(bits):
     return quantize
 
 
+def row_integers(largest):
+    return lambda x, _: scaled(x, f16(top(x) / largest), np.arange(-largest, largest + 1))
+
+
 def fp8(x, _):
     return scaled(x, top(x) / 448, signed(E4M3))
 
@@ -168,6 +172,7 @@ PLAIN = {
     "fp8_e4m3": ((1, 256), lambda x, peak: scaled(x, peak / 448, signed(E4M3)), 8),
     "fp8_e5m2": ((1, 256), lambda x, peak: scaled(x, peak / 57344, signed(E5M2)), 8),
     "fp8_channel": ((1, 256), fp8, 8.125),
+    **{f"int{bits}": ((1, 256), row_integers(2 ** (bits - 1) - 1), bits + 1 / 16) for bits in (4, 6, 7, 8)},
     "deepseek_fp8": ((128, 128), fp8, 8 + 32 / 128**2),
     "mxfp4:scale=mse": ((1, 32), lambda x, _: best(x, [scaled(x, 2.0**k, signed(E2M1)) for k in range(-16, 12)]), 4.25),
     "nvfp4:scale=mse": (

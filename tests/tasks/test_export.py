@@ -54,9 +54,16 @@ def test_the_gguf_package_reads_ggml_s_own_bytes(tiny, tmp_path):
 )
 def test_llama_cpp_scores_an_export_as_mxlab_did(family, llama_cpp, tmp_path, name, changes, recipe):
     folder = family(name, intermediate_size=128, **changes)[1]
-    file = mxlab.export(folder, weights=recipe, out=tmp_path / "m.gguf", quiet=True)
-    ours = mxlab.sweep(folder, weights=recipe, **RUN)["ppl"].sel(weights=recipe).item()
-    assert llama_perplexity(llama_cpp, file, TEXT, context=128, chunks=16)[0] == pytest.approx(ours, rel=0.005)
+    base, file = (
+        mxlab.export(folder, weights=own, out=tmp_path / f"{i}.gguf", quiet=True)
+        for i, own in enumerate(("f16", recipe))
+    )
+    ours = mxlab.table(mxlab.sweep(folder, weights=recipe, **RUN)).iloc[-1]
+    saved, sizes = ("--kl-divergence-base", tmp_path / "logits"), {"context": 128, "chunks": 16}
+    llama_perplexity(llama_cpp, base, TEXT, *saved, **sizes)
+    ppl, kl = llama_perplexity(llama_cpp, file, TEXT, *saved, "--kl-divergence", **sizes)
+    assert kl == pytest.approx(ours["kl"], rel=0.03)
+    assert ppl == pytest.approx(ours["ppl"], rel=0.005)
 
 
 def test_from_gguf_to_gguf_with_k_quants(tmp_path):

@@ -94,7 +94,7 @@ class KQuant(Nested):
 
         # Each sub-block then keeps the best of the multiples next to its ideal ones.
         shared = {name: jnp.repeat(codes, self.parts(fmt), 0) for name, codes in fields.items()}
-        nudges = [(0, 0), (-1, 0), (1, 0)] + [(a, b) for a in (-1, 0, 1) for b in (-1, 1)] * (len(wanted) - 1)
+        nudges = [(0, 0), (-1, 0), (1, 0)] + [(0, -1), (0, 1), (-1, -1), (1, 1)] * (len(wanted) - 1)
         candidates = [
             shared
             | {f"sub_{n}": self.multiples.nearest_code(nearest[n] + by) for n, by in zip(wanted, nudge, strict=False)}

@@ -9,9 +9,9 @@ from jax import Array
 
 from mxlab.errors import InputError
 from mxlab.formats import exact, native, search
-from mxlab.formats.arithmetic import Quotient, Shift
+from mxlab.formats.arithmetic import PlainShift, Quotient, Shift
 from mxlab.formats.format import Blocks, CustomRule, Fields, FieldShape, Format, Scheme
-from mxlab.formats.grids import E8M0, F32, Grid, Minifloat
+from mxlab.formats.grids import E8M0, F32, Grid, Integers, Minifloat
 
 # The significand of a block's peak from which each rule takes the next power of two.
 _NEXT_FLOAT = 2.0**-23
@@ -63,7 +63,7 @@ class Scaled(Scheme):
         return super().fields(fmt) | flags
 
     def _arithmetic(self, fmt: Format) -> Quotient:
-        return Shift() if fmt.scale_type == E8M0 else self.arithmetic
+        return Shift() if fmt.scale_type == E8M0 and not isinstance(self.arithmetic, Shift) else self.arithmetic
 
     def _aim(self, fmt: Format, grid: Grid) -> float:
         aim = self.aim or max(grid.largest, fmt.element.largest)
@@ -142,6 +142,10 @@ class Scaled(Scheme):
 
     def to_levels(self, fmt: Format, codes: Array, fields: Fields) -> Array:
         return self._on_grid(fmt, fields, lambda grid: native.decode(grid, codes))
+
+    def without_extremes(self, fmt: Format) -> Format | None:
+        plain = fmt.scale_type == E8M0 and fmt.scale in EXPONENT_RULES and isinstance(fmt.element, Minifloat | Integers)
+        return replace(fmt, scheme=replace(self, arithmetic=PlainShift())) if plain and not fmt.stochastic else None
 
     def with_exact_scales(self, fmt: Format) -> Format:
         rule = "absmax" if fmt.scale in EXPONENT_RULES else fmt.scale
