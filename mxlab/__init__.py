@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from mxlab.errors import InputError as InputError
     from mxlab.formats.listing import format_table as format_table
     from mxlab.formats.theory import crossover as crossover
+    from mxlab.plans.files import open_plan as open_plan
     from mxlab.recipes.arrays import Packed as Packed
     from mxlab.recipes.arrays import dequantize as dequantize
     from mxlab.recipes.arrays import fake_quantize as fake_quantize
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from mxlab.recipes.arrays import hadamard as hadamard
     from mxlab.recipes.arrays import quantize as quantize
     from mxlab.recipes.parse import define_format as define_format
+    from mxlab.results.display import summary as summary
     from mxlab.results.display import table as table
     from mxlab.results.folder import open_results as open_results
     from mxlab.tasks.capture import capture as capture
@@ -37,7 +39,8 @@ _HOMES = {
     "formats.theory": ["crossover"],
     "recipes.arrays": ["Packed", "dequantize", "fake_quantize", "from_bytes", "hadamard", "quantize"],
     "recipes.parse": ["define_format"],
-    "results.display": ["table"],
+    "results.display": ["summary", "table"],
+    "plans.files": ["open_plan"],
     "results.folder": ["open_results"],
     "tasks.capture": ["capture"],
     "tasks.compare": ["compare", "load_tensors"],

@@ -18,6 +18,7 @@ def pytest_addoption(parser):
     parser.addoption("--llama-cpp", help="prefix of a llama.cpp installation, with bin and lib")
     parser.addoption("--llama-cpp-source", help="llama.cpp's source tree, with its converter and vocabularies")
     parser.addoption("--real", action="store_true", help="run the tests that download pretrained models")
+    parser.addoption("--all-figures", action="store_true", help="with --real, reproduce every reference figure")
     parser.addoption("--no-skips", action="store_true", help="fail any test that would be skipped")
 
 

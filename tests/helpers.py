@@ -6,6 +6,11 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
+from mxlab.options import RunOptions
+from mxlab.tasks.bench import Bench
+
+SMALL = {"context": 64, "chunks": 2, "calibration_chunks": 2, "quiet": True}
+
 
 def assert_same_bits(actual, expected):
     """Equal float32 arrays, signs of zero included; any NaN equals any NaN."""
@@ -56,3 +61,8 @@ def assert_close(actual, expected, tolerance=1e-4):
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.shape == expected.shape
     assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
+
+
+def bench_of(folder, **options):
+    """A bench on a few short chunks of the bundled text."""
+    return Bench(RunOptions.parse({"model": folder, **SMALL, **options}))

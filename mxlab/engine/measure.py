@@ -110,6 +110,7 @@ class Measurer:
                 if layer == 0 or layer in self._departures:
                     states.get(layer, lambda: state)  # noqa: B023
                 if layer < self.layers:
+                    self.model.read_ahead(layer + 1)
                     state = jax.block_until_ready(decoder.Block(self.model, layer, self.setup.dtype)(state))
                     advance(1)
             self._baseline = _Baseline(token_hash(job.chunks), head.scored_hidden(self.model, state.hidden), states)
@@ -160,6 +161,8 @@ class Measurer:
             for member in members:
                 pieces[member]["tallies"] += tallies
         for layer in range(self.layers):
+            if tracks or layer in joining:
+                self.model.read_ahead(layer + 1)
             if layer in joining:
                 tracks.append((baseline.states.entries[layer][0], joining[layer]))
             pending, tracks = [(state, part) for state, members in tracks for part in _split(members, layer)], []

@@ -139,6 +139,7 @@ def traces(
     model = setup.model
     states = [setup.spread(decoder.embed(model, chunks))]
     for index in range(len(model.architecture.layers)):
+        model.read_ahead(index + 1)
         states.append(jax.block_until_ready(Block(model, index, setup.dtype)(states[-1])))
         advance(1)
     last = states.pop()

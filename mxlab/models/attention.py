@@ -83,16 +83,19 @@ def _over_tiles(
     function: Callable[..., Array], window: int | None, scale: Any, sinks: Array | None, *views: tuple[Array, Cache]
 ) -> Array:
     """function(one tile of each view) for every tile, as [chunks, tokens, heads, ...]."""
-    chunks, length, heads, _ = views[0][0].shape
+    _, length, heads, _ = views[0][0].shape
     groups, size = views[0][1].k.shape[2], min(TILE, length)
     count = -(-length // size)
     sinks = None if sinks is None else sinks.reshape(groups, -1, 1, 1)
 
-    def arranged(x: Array, chunk: Array) -> Array:
-        return jnp.pad(x[chunk], [(0, count * size - length), (0, 0), (0, 0)]).swapaxes(0, 1)
+    leaves, structure = jax.tree.flatten(views)
 
-    def one_chunk(chunk: Array) -> Array:
-        parts = [(arranged(q, chunk) * scale, cache.map(lambda x: arranged(x, chunk))) for q, cache in views]
+    def arranged(x: Array) -> Array:
+        return jnp.pad(x, [(0, count * size - length), (0, 0), (0, 0)]).swapaxes(0, 1)
+
+    def one_chunk(tensors: dict[int, Array]) -> Array:
+        own = structure.unflatten([tensors.get(index, leaf) for index, leaf in enumerate(leaves)])
+        parts = [(arranged(q) * scale, cache.map(arranged)) for q, cache in own]
 
         def one_tile(reach: int, index: Array) -> Array:
             first_key = jnp.maximum((index + 1) * size - reach, 0)
@@ -114,7 +117,10 @@ def _over_tiles(
             results.append(run(span[0])[None] if len(span) == 1 else lax.map(run, span))
         return jnp.concatenate(results).reshape(count * size, heads, -1)[:length]
 
-    return lax.map(one_chunk, jnp.arange(chunks))
+    # One CPU is quickest with a chunk at a time in its cache; other devices, and several, take them together.
+    tensors = {index: leaf for index, leaf in enumerate(leaves) if jnp.ndim(leaf)}
+    in_turn = jax.default_backend() == "cpu" and jax.local_device_count() == 1
+    return lax.map(one_chunk, tensors) if in_turn else jax.vmap(one_chunk)(tensors)
 
 
 @functools.partial(jax.jit, static_argnums=0)

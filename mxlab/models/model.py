@@ -5,6 +5,7 @@ import hashlib
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from mxlab.models import families, gguf_layout, gguf_tokenizer, naming
 from mxlab.models.architecture import EMBEDDING, HEAD, Architecture
 
 RESIDENT_BYTES = 2**30
+_READER = ThreadPoolExecutor(1, "mxlab-read")
 
 
 class Resident:
@@ -60,6 +62,7 @@ class Model:
     load_tokenizer: Callable[[], tokenizers.Tokenizer]
     quantizes_more: bool = False
     resident: Resident = field(default_factory=Resident)
+    _reading: dict[str, Future[np.ndarray]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"
@@ -90,7 +93,19 @@ class Model:
         return EMBEDDING if self.architecture.tied else HEAD
 
     def load(self, name: str) -> Array:
-        return self.resident.get(name, lambda: to_device(self.tensors[name].read()))
+        def fetch() -> Array:
+            return to_device(self._reading.pop(name).result() if name in self._reading else self.tensors[name].read())
+
+        return self.resident.get(name, fetch)
+
+    def read_ahead(self, layer: int) -> None:
+        """Start reading a layer while the one before it computes. Experts wait until a token chooses them."""
+        self._reading = {name: read for name, read in self._reading.items() if name.startswith(f"layers.{layer - 1}.")}
+        if layer < len(self.architecture.layers):
+            names = (
+                f"layers.{layer}.{name}" for name in self.architecture.layer_tensors(layer) if ".experts." not in name
+            )
+            self._reading |= {n: _READER.submit(self.tensors[n].read) for n in names if n not in self.resident.entries}
 
     def optional(self, name: str) -> Array | None:
         return self.load(name) if name in self.tensors else None

@@ -1,6 +1,7 @@
 """Plan files: TOML rules, with the calibration tokens and tables in a safetensors file beside them."""
 
 import hashlib
+import os
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +22,7 @@ from mxlab.recipes.parse import parse_recipe, user_entry
 from mxlab.recipes.recipe import Recipe
 
 FORMAT_VERSION = 1
-TOKENS = "calibration_tokens"
+FILE_NAME, TOKENS = "plan.toml", "calibration_tokens"
 _KEYS = ("version", "model", "model_fingerprint", "seed", "tables", "tables_sha256", "formats", "rule")
 _RULE_KEYS = ("site", "recipe", "layers", "attention", "tensors")
 _HEADER = "# Rules apply in order, and a later one overrides an earlier one. Run with: mxlab sweep --plan FILE\n"
@@ -63,19 +64,22 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def _calibrated(path: Path, content: Mapping[str, Any], model: Model) -> Calibrated:
+def _calibrated(path: Path, content: Mapping[str, Any]) -> Calibrated:
     if not path.is_file():
         raise InputError(f"its tables file {path} is missing")
     tables = {name: tensor.read() for name, tensor in safetensors_files.open_file(path).items()}
     made_for = safetensors_files.metadata(path).get("model_fingerprint")
-    if made_for != model.fingerprint or TOKENS not in tables:
-        raise InputError(f"the tables in {path} were made for another model")
+    if not made_for or TOKENS not in tables:
+        raise InputError(f"{path} doesn't hold a plan's tables")
     if content.get("tables_sha256", _sha256(path)) != _sha256(path):
         raise InputError(f"{path} is damaged, or belongs to another plan")
-    return Calibrated(tables.pop(TOKENS), tables)
+    return Calibrated(tables.pop(TOKENS), tables, made_for)
 
 
-def read_plan(path: Path, model: Model, formats: Mapping[str, Entry]) -> Plan:
+def open_plan(file: str | os.PathLike[str], formats: Mapping[str, Entry] | None = None) -> Plan:
+    """The plan in a file, or in the folder that `optimize` wrote."""
+    path = Path(file).expanduser()
+    path, formats = path / FILE_NAME if path.is_dir() else path, formats or {}
     content = files.read_toml(path)
     try:
         if content.get("version", FORMAT_VERSION) != FORMAT_VERSION:
@@ -83,12 +87,6 @@ def read_plan(path: Path, model: Model, formats: Mapping[str, Entry]) -> Plan:
         for key in content:
             if key not in _KEYS:
                 raise unknown("key", key, _KEYS)
-        if content.get("model_fingerprint", model.fingerprint) != model.fingerprint:
-            raise InputError(
-                f"it was made for another model, {content.get('model', 'unnamed')}, and not for {model.name}"
-            )
-        if "model_fingerprint" not in content and content.get("model", model.name) != model.name:
-            raise InputError(f"it names the model {content['model']}, and not {model.name}")
         if not content.get("rule"):
             raise InputError("it has no [[rule]]")
         seed = content.get("seed")
@@ -98,10 +96,10 @@ def read_plan(path: Path, model: Model, formats: Mapping[str, Entry]) -> Plan:
         if any(custom.names_script(definition.get("scale")) for definition in own.values()):
             raise InputError("a plan never runs code; define a format with a scale function in the sweep file")
         rules = plan_of(str(path), content["rule"], {**formats, **{n: user_entry(n, d) for n, d in own.items()}}).rules
-        calibrated = _calibrated(path.parent / str(content["tables"]), content, model) if "tables" in content else None
+        calibrated = _calibrated(path.parent / str(content["tables"]), content) if "tables" in content else None
     except InputError as error:
         raise InputError(f"plan {path}: {error}") from None
-    return Plan(str(path), rules, calibrated, seed)
+    return Plan(os.fspath(file), rules, calibrated, seed, *(str(content.get(key, "")) for key in _KEYS[1:3]))
 
 
 def compact_rules(architecture: Architecture, chosen: Mapping[Slot, Recipe]) -> tuple[Rule, ...]:

@@ -125,6 +125,7 @@ class Calibrated:
 
     tokens: np.ndarray
     tables: Mapping[str, np.ndarray]
+    model_fingerprint: str = ""
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,17 @@ class Plan:
     rules: tuple[Rule, ...]
     calibrated: Calibrated | None = field(default=None, repr=False)
     seed: int | None = None
+    model: str = ""
+    model_fingerprint: str = ""
+
+    def check_model(self, name: str, fingerprint: str) -> None:
+        """A plan may be for one model, known by its fingerprint or else by its name."""
+        if self.model_fingerprint != fingerprint and (self.model_fingerprint or self.model not in ("", name)):
+            raise InputError(
+                f"plan {self.name} was made for another model, {self.model or 'unnamed'}, and not for {name}"
+            )
+        if self.calibrated and self.calibrated.model_fingerprint not in ("", fingerprint):
+            raise InputError(f"the tables in plan {self.name} were made for another model")
 
     def recipes(self, architecture: Architecture) -> dict[Slot, Recipe]:
         winners = {slot: rule for rule in self.rules for slot in matched(architecture, rule)}

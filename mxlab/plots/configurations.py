@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib import colors, ticker
+from matplotlib import colors
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
@@ -85,7 +85,9 @@ def _frontier_panel(
             (keys["best plans, predicted on calibration text"],) = ax.plot(bits[near], losses[near], ":", color=GREY)
         shown = rows.index if len(rows) * len(runs) <= labels.MOST_LABELS else front
         ranked += [(label not in front, label, x[label], kl[label]) for label in shown]
-        points.append(np.column_stack([x, kl]))
+        corners = np.column_stack([x[front].repeat(2)[1:], np.log(kl[front].repeat(2)[:-1])])
+        along = np.linspace(corners[:-1], corners[1:], 80).reshape(-1, 2)
+        points += [np.column_stack([x, kl]), np.column_stack([along[:, 0], np.exp(along[:, 1])])]
     ax.margins(0.12, 0.1)
     if ranked:
         style.logarithmic(ax, "y")
@@ -149,12 +151,13 @@ def heatmap(
     image = ax.imshow(cells, style.SEQUENTIAL, scale, aspect="auto")
     units, meaning = SUMMARIES[value]
     bar = ax.figure.colorbar(image, ax=ax, label=f"{meaning} ({units})", format="%g")
-    bar.ax.yaxis.set_minor_formatter(ticker.NullFormatter())
+    if scale:
+        style.log_ticks(bar.ax.yaxis)
     slant = {"rotation": 30 if wide <= 8 else 60, "ha": "right", "rotation_mode": "anchor"}
     ax.set_xticks(*_ticks(list(grid[columns].values)), **slant)  # type: ignore[arg-type]
     ax.set_yticks(*_ticks(list(grid[rows].values)))
     for (row, column), cell in np.ndenumerate(cells) if max(cells.shape) <= 20 else ():
-        dark = cell > 0 and image.norm(cell) > 0.45
+        dark = cell > 0 and image.norm(cell) > 0.55
         text = figure(cell, 2 if wide > 8 and value.startswith("kl") else 3 if value.startswith("kl") else 4)
         ax.text(
             column,

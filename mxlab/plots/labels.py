@@ -13,7 +13,7 @@ MOST_LABELS = 24
 # Offsets in points, nearest first.
 _OFFSETS = [
     (radius * math.cos(angle), radius * math.sin(angle))
-    for radius in (7, 16, 28, 44, 64, 90)
+    for radius in (7, 12, 18, 28, 44, 64, 90)
     for angle in np.radians([0, 35, -35, 180, 145, 215, 65, -65, 115, 245])
 ]
 
@@ -35,10 +35,10 @@ def place(ax: Axes, labelled: Sequence[tuple[str, float, float]], obstacles: np.
             inside = frame.contains(*box.min) and frame.contains(*box.max)
             leader = np.linspace(anchor, anchor + scale * np.array([dx, dy]), 12)
             crossed = any(box.padded(2 * scale).overlaps(other) or other.count_contains(leader) for other in taken)
-            if inside and not crossed and not box.padded(3 * scale).count_contains(points):
+            if inside and not crossed and not box.padded(2.2 * scale).count_contains(points):
                 line["relpos"] = (float(dx < 0), 0.5)
                 side = {"ha": "right" if dx < 0 else "left", "va": "center", "fontsize": 7.5, "in_layout": False}
-                arrow = line if math.hypot(dx, dy) > 8 else None
+                arrow = line if math.hypot(dx, dy) > 13 else None
                 ax.annotate(plain(text, 34), (x, y), (dx, dy), textcoords="offset points", arrowprops=arrow, **side)
                 taken.append(box)
                 points = np.concatenate([points, leader[2:]]) if arrow else points

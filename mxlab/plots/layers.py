@@ -52,8 +52,8 @@ def _image(ax: Axes, cells: xr.DataArray, site: str | None, recipe: str | None) 
     image = ax.imshow(
         own.T.clip(top / 1e3), style.SEQUENTIAL, colors.LogNorm() if top > 0 else None, aspect="auto", origin="lower"
     )
-    bar = ax.figure.colorbar(image, ax=ax, label=f"predicted {KL}", format="%.0e" if top < 1e-3 else "%g")
-    bar.ax.yaxis.set_minor_formatter(ticker.NullFormatter())
+    bar = ax.figure.colorbar(image, ax=ax, label=f"predicted {KL}")
+    style.log_ticks(bar.ax.yaxis)
     if across == "tensor":
         ax.set_yticks(range(own.sizes[across]), [plain(name) for name in own[across].values])
     else:

@@ -19,7 +19,7 @@ PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#3
 MARKERS = "osD^vP<>Xh"
 LINES = ("-", "--", ":", "-.")
 MOST_LINES = 12
-SEQUENTIAL, GREY = "cividis_r", "#777777"
+SEQUENTIAL, GREY = "YlGnBu", "#777777"
 _COMMON = ("mxfp4", "nvfp4", "q4_0", "mxfp8", "rocmfp4", "mxfp6", "q8_0", "iq4_nl", "turboquant4", "mixed")
 _SAME = {"mxfp8_e4m3": "mxfp8", "mxfp6_e2m3": "mxfp6"}
 _STYLE = {
@@ -31,6 +31,7 @@ _STYLE = {
     "axes.axisbelow": True,
     "legend.frameon": False,
     "legend.fontsize": 8,
+    "legend.handlelength": 3,
     "text.usetex": False,
     "text.parse_math": True,
 }
@@ -83,7 +84,10 @@ def look(recipe: str) -> dict[str, str]:
 def logarithmic(ax: Axes, which: str) -> None:
     """A log axis with plain numbers, close enough together to read a short range."""
     getattr(ax, f"set_{which}scale")("log")
-    axis: Axis = getattr(ax, f"{which}axis")
+    log_ticks(getattr(ax, f"{which}axis"))
+
+
+def log_ticks(axis: Axis) -> None:
     low, high = axis.get_view_interval()
     steps = (1,) if high > 1e3 * low else (1, 2, 5) if high > 5 * low else None
     axis.set_major_locator(ticker.LogLocator(subs=steps) if steps else ticker.MaxNLocator(5))
@@ -114,7 +118,8 @@ def lines(ax: Axes, curves: dict[str, tuple[str, Any, Any]], **extra: Any) -> No
     entries, used = {}, list[str]()
     for name, (recipe, x, y) in list(curves.items())[:MOST_LINES]:
         own = look(recipe)
-        dashes = LINES[used.count(own["color"]) % len(LINES)]
-        (entries[name],) = ax.plot(x, y, linestyle=dashes, linewidth=1.2, **(own | {"markersize": 3} | extra))
+        turns, repeat = divmod(used.count(own["color"]), len(LINES))
+        dashes, own = LINES[repeat], own | ({"marker": "x+1"[turns - 1], "markersize": 5} if turns else {})  # type: ignore[dict-item]
+        (entries[name],) = ax.plot(x, y, linestyle=dashes, linewidth=1.2, **({"markersize": 3} | own | extra))
         used.append(own["color"])
     legend(ax, entries | dict.fromkeys(list(curves)[MOST_LINES:]), MOST_LINES)

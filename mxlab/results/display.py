@@ -18,6 +18,13 @@ HEADINGS = {
 }
 
 
+class Table(pd.DataFrame):
+    """Text that a notebook shows whole, and never as mathematics."""
+
+    def _repr_html_(self) -> str:
+        return self.to_html(index=False, max_rows=200, classes="tex2jax_ignore mathjax_ignore", justify="right")
+
+
 def figure(value: float, digits: int = 3) -> str:
     """`digits` significant digits, without an exponent for ordinary sizes; empty for NaN."""
     if not math.isfinite(value):
@@ -53,7 +60,7 @@ def _comparison(results: xr.Dataset) -> pd.DataFrame:
     shown |= {"worst error": rows["max_error"].map(figure), "crest": rows["crest"].map("{:.2f}".format)}
     shown |= {cause: rows[f"error_{cause}"].map("{:.1%}".format) for cause in ("clipping", "flush", "scale", "grid")}
     shown |= {"NaN/Inf": rows["nonfinite"].map("{:.0f}".format)} if rows["nonfinite"].any() else {}
-    return pd.DataFrame(shown).reset_index()
+    return Table(pd.DataFrame(shown).reset_index())
 
 
 def summary(results: xr.Dataset) -> pd.DataFrame:
@@ -79,7 +86,7 @@ def summary(results: xr.Dataset) -> pd.DataFrame:
         ]
     if (rows["nonfinite"] > 0).any():
         shown["NaN/Inf"] = [f"{value:.0f}" if value == value else "" for value in rows["nonfinite"]]
-    return pd.DataFrame(shown, rows.index).reset_index()
+    return Table(pd.DataFrame(shown, rows.index).reset_index())
 
 
 def as_csv(rows: pd.DataFrame) -> str:

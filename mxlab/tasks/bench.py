@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import itertools
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +23,7 @@ from mxlab.errors import InputError, unknown
 from mxlab.models.model import open_model
 from mxlab.options import SITES, RunOptions
 from mxlab.plans import presets
-from mxlab.plans.files import read_plan
+from mxlab.plans.files import open_plan
 from mxlab.plans.rules import Calibrated, Plan, Rule, slots
 from mxlab.plans.steps import UNSET, Configuration, Step, resolve
 from mxlab.recipes.parse import parse_recipe, user_entries
@@ -109,17 +110,16 @@ class Bench:
         return Configuration(label_of(recipes), dict(recipes), self.steps(Plan("", tuple(rules))), dict(recipes))
 
     def plan(self, given: str | Plan) -> Plan:
-        """A plan from a file or a preset's name."""
-        if isinstance(given, Plan):
-            return given
-        path = Path(given).expanduser()
-        if path.is_dir() and (path / folder.PLAN).is_file():
-            path = path / folder.PLAN
-        if not path.is_file() and given.lower().replace("-", "_").replace(".", "_") in presets.PRESETS:
-            return replace(presets.preset(given.replace("-", "_").replace(".", "_"), self.architecture), name=given)
-        if not (path.suffix or path.exists() or len(path.parts) > 1):
-            raise unknown("preset", given, presets.PRESETS)
-        return replace(read_plan(path, self.model, self.formats), name=given)
+        """A plan for this model, from a file or a preset's name."""
+        if isinstance(given, str):
+            path, name = Path(given).expanduser(), re.sub(r"[-.]", "_", given.lower())
+            if name in presets.PRESETS and not (path.is_file() or (path / folder.PLAN).is_file()):
+                return replace(presets.preset(name, self.architecture), name=given)
+            if not (path.suffix or path.exists() or len(path.parts) > 1):
+                raise unknown("preset", given, presets.PRESETS)
+            given = open_plan(given, self.formats)
+        given.check_model(self.model.name, self.model.fingerprint)
+        return given
 
     def planned(self, plan: Plan) -> Configuration:
         chosen, columns = plan.recipes(self.architecture), {}

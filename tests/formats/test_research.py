@@ -131,3 +131,45 @@ def test_other_widths_are_orthogonal_and_flat(size):
     np.testing.assert_allclose(np.abs(matrix), size**-0.5, rtol=1e-5)
     np.testing.assert_allclose(matrix @ matrix.T, np.eye(size), atol=1e-5)
     np.testing.assert_allclose(mxlab.hadamard(matrix, signs=True, seed=7, inverse=True), np.eye(size), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "published"),
+    [
+        (("e4m3", 1.5), (7.55, 31.86)),
+        (("e2m3", 1.5), (1.96, 31.54)),
+        (("e2m1", 1.5), (2.04, 19.14)),
+        (("e2m1", 1.05, 16), (2.39, 21.14)),
+    ],
+)
+def test_int_against_fp_crossovers(arguments, published):
+    assert mxlab.crossover(*arguments) == pytest.approx(published, abs=0.006)
+
+
+@pytest.mark.parametrize(
+    ("integer", "floating", "crests"),
+    [
+        ("nvint4", "nvfp4", (1.7, 3.0)),
+        ("mxint4", "mxfp4:scale=rceil", (1.5, 2.8)),
+        ("mxint6", "mxfp6:scale=rceil", (1.5, 2.8)),
+    ],
+)
+def test_integers_win_below_the_crossover_and_lose_above_it(integer, floating, crests):
+    blocks = (SAMPLE * np.exp2(np.linspace(0, 1, 1024, dtype=np.float32))[:, None]).reshape(
+        -1, 16 if "nv" in integer else 32
+    )
+    crest = np.abs(blocks).max(1) / np.sqrt((blocks**2).mean(1))
+    flat, peaked = blocks[crest < max(crests[0], np.quantile(crest, 0.002))], blocks[crest > crests[1]]
+    assert [
+        nmse(x, mxlab.fake_quantize(x, integer)) < nmse(x, mxlab.fake_quantize(x, floating)) for x in (flat, peaked)
+    ] == [True, False]
+
+
+@pytest.mark.parametrize("recipe", ["mxfp4", "mxfp8_e5m2:scale=rceil", "mxint8", "nvfp4"])
+def test_the_quick_way_for_large_tensors_gives_the_same_bits(recipe):
+    x = weight_like(256, 1024) * np.exp2(np.linspace(-24, 24, 256, dtype=np.float32))[:, None]
+    x[7], x[9, ::3], x[11, :32] = 0, 1e-41, -0.0
+    extreme = x.copy()
+    extreme[0, 0] = np.nan
+    assert_same_bits(mxlab.fake_quantize(x, recipe)[1:], mxlab.fake_quantize(extreme, recipe)[1:])
+    assert_same_bits(mxlab.fake_quantize(x, recipe), mxlab.dequantize(mxlab.quantize(x, recipe)))

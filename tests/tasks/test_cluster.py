@@ -1,0 +1,37 @@
+"""A real scheduler and two worker processes on loopback."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import mxlab
+from mxlab.engine.store import Store
+from tests.helpers import SMALL
+
+distributed = pytest.importorskip("distributed")
+RECIPES = {"k": "mxfp4,q4_0:center,q5_0,q8_0,none", "weights": "none,q4_0,mxfp4,q8_0"}
+
+
+def test_results_agree_and_a_killed_worker_loses_and_doubles_nothing(tiny, monkeypatch):
+    local = mxlab.sweep(tiny, **RECIPES, **SMALL)
+    with distributed.LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+    ) as cluster:
+        with distributed.Client(cluster) as client:
+            stored, put, victims = [], Store.put, list(client.run(os.getpid).values())[:1]
+
+            def put_and_kill(self, key, piece):
+                put(self, key, piece)
+                stored.append(key)
+                while victims:
+                    os.kill(victims.pop(), signal.SIGKILL)
+
+            monkeypatch.setattr(Store, "put", put_and_kill)
+            remote = mxlab.sweep(tiny, scheduler=client, **RECIPES, **SMALL)
+            assert len(stored) == len(set(stored)) == 20
+        by_address = mxlab.sweep(tiny, scheduler=cluster.scheduler_address, k="mxfp4", **SMALL)
+    for name in ("kl", "ppl", "sqnr"):
+        np.testing.assert_allclose(remote[name], local[name], rtol=1e-5)
+    assert by_address["kl"].sel(k="mxfp4").item() == pytest.approx(local["kl"].sel(k="mxfp4", weights="none").item())

@@ -1,0 +1,78 @@
+"""Every kernel and model stage lowers for CUDA and TPU. Lowering needs neither device."""
+
+import importlib
+import pkgutil
+
+import jax
+import numpy as np
+import pytest
+
+import mxlab
+from mxlab.formats import native
+from mxlab.formats.catalogue import CATALOGUE
+from mxlab.formats.grids import E2M1, E4M3
+from tests.helpers import SMALL, gaussian
+
+PLATFORMS = ("cuda", "tpu")
+
+
+@pytest.fixture(autouse=True)
+def as_on_an_accelerator(monkeypatch):
+    jax.clear_caches()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    yield
+    jax.clear_caches()
+
+
+def lowered(function, *arguments, **options):
+    return jax.export.export(function, platforms=PLATFORMS)(*arguments, **options).mlir_module()
+
+
+def test_formats_lower_without_the_casts_that_compilers_drop():
+    for name in CATALOGUE:
+        both = jax.jit(lambda x, name=name: (mxlab.fake_quantize(x, name), mxlab.dequantize(mxlab.quantize(x, name))))
+        text = lowered(both, gaussian(4, 256))
+        assert not any(kind in text for kind in ("xbf16>", "xf16>", "xf8E", "xf4E", "xf64>")), name
+    for grid in (E2M1, E4M3):
+        assert "bitcast_convert" in lowered(
+            jax.jit(lambda codes, grid=grid: native.convert(grid, codes)), np.arange(16)
+        )
+
+
+def test_every_jitted_function_lowers_at_full_precision(family, tiny, tmp_path, monkeypatch):
+    calls, names = {}, set()
+
+    def recording(name, function):
+        def call(*arguments, **options):
+            if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
+                calls.setdefault(name, (function, arguments, options))
+            return function(*arguments, **options)
+
+        return call
+
+    for info in pkgutil.walk_packages(mxlab.__path__, "mxlab."):
+        if not info.name.endswith(("__main__", ".arrays", ".codec")):
+            module = importlib.import_module(info.name)
+            for name, function in vars(module).items():
+                if isinstance(function, jax.stages.Wrapped):
+                    names.add(f"{info.name}.{name}")
+                    monkeypatch.setattr(module, name, recording(f"{info.name}.{name}", function))
+    mxlab.sweep(
+        tiny,
+        kv="q4_0:balance=matrix:axis=tokens:sink=1",
+        weights="q4_0:awq:gptq",
+        activations="q8_0",
+        method="both",
+        **SMALL,
+    )
+    mxlab.sweep(tiny, against=mxlab.export(tiny, weights="nvfp4", out=tmp_path / "nvfp4", quiet=True), **SMALL)
+    mxlab.compare(gaussian(4, 64), "nvfp4")
+    for name in ("gpt_oss", "qwen3_5"):
+        mxlab.sweep(family(name)[1], k="q8_0", **SMALL)
+    # These run only inside other jitted functions, and are lowered with them.
+    assert names - set(calls) == {"mxlab.recipes.gptq.compensated"}
+    for name, (function, arguments, options) in calls.items():
+        products = [
+            line for line in lowered(function, *arguments, **options).splitlines() if "stablehlo.dot_general" in line
+        ]
+        assert all("HIGHEST, HIGHEST" in line for line in products), name
