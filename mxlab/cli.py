@@ -35,11 +35,11 @@ def _with_options(kind: type[options.ModelOptions]) -> Callable[[Callable[..., N
                 flag = typer.Option(
                     f"--{part.name.replace('_', '-')}", help=part.metadata["help"] + default, show_default=False
                 )
-                annotation = Annotated[_TYPES.get(part.metadata["kind"], str) | None, flag]
+                annotation: Any = Annotated[_TYPES.get(part.metadata["kind"], str) | None, flag]
                 parameters.append(
                     inspect.Parameter(part.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
                 )
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__dict__["__signature__"] = inspect.Signature(parameters)
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return app.command()(command)
 

@@ -1,7 +1,7 @@
 """Sums that merge across chunks and vocabulary slices: tensor error, KL, loss and agreement."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array
 
 TALLY = ("count", "signal", "error", "nonfinite", "clipped", "zeroed")
 SERIES_BELOW = 0.1
+AnyArray = Array | np.ndarray
 
 
 @jax.jit
@@ -25,7 +26,7 @@ def tally(x: Array, y: Array, losses: Array | None = None, count: int | None = N
     return np.concatenate([[x.size if count is None else count], *totals])
 
 
-def decibels(signal: np.ndarray, error: np.ndarray) -> np.ndarray:
+def decibels(signal: Any, error: Any) -> Any:
     with np.errstate(divide="ignore", invalid="ignore"):
         return 10 * np.log10(signal / error)
 
@@ -37,12 +38,12 @@ class Slice(NamedTuple):
     slice. `target` is the next token's logit, or 0 in a slice without it.
     """
 
-    log_total: Array
-    top: Array
-    choice: Array
-    target: Array
-    shift: Array
-    kl: Array
+    log_total: AnyArray
+    top: AnyArray
+    choice: AnyArray
+    target: AnyArray
+    shift: AnyArray
+    kl: AnyArray
 
 
 def _summary(logits: Array, targets: Array) -> tuple[Slice, Array]:
@@ -86,7 +87,7 @@ class TokenScores(NamedTuple):
 
 
 def stacked(slices: Sequence[Slice]) -> Slice:
-    return Slice(*(np.array(parts, np.float64) for parts in zip(*slices, strict=True)))  # type: ignore[arg-type]
+    return Slice(*(np.array(parts, np.float64) for parts in zip(*slices, strict=True)))
 
 
 def merged(baseline: Slice, other: Slice) -> TokenScores:

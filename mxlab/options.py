@@ -2,13 +2,12 @@
 
 import dataclasses
 import math
-import numbers
 import os
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, SupportsFloat
 
 from mxlab import files
 from mxlab.errors import InputError, unknown
@@ -50,13 +49,13 @@ def checked(
     if kind == "paths":
         return tuple(item if hasattr(item, "rules") else _text(name, item) for item in _several(value))
     if kind in ("whole", "number"):
-        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        if isinstance(value, bool) or not isinstance(value, SupportsFloat) or not math.isfinite(value):
             raise InputError(f"{name} must be a number, not {value!r}")
-        if kind == "whole" and not (value == int(value) and least <= value <= most):  # type: ignore[call-overload]
+        if kind == "whole" and not (float(value).is_integer() and least <= float(value) <= most):
             raise InputError(f"{name} must be a whole number from {least} to {most}, not {value}")
-        if kind == "number" and value <= 0:
+        if kind == "number" and float(value) <= 0:
             raise InputError(f"{name} must be above zero, not {value}")
-        return int(value) if kind == "whole" else float(value)  # type: ignore[call-overload]
+        return int(float(value)) if kind == "whole" else float(value)
     if kind == "flag" and not isinstance(value, bool):
         raise InputError(f"{name} must be true or false, not {value!r}")
     if kind == "layers":

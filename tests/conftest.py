@@ -52,9 +52,25 @@ def llama_cpp(request):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def release_compiled_code():
+def compilation(request, tmp_path_factory):
+    """Small models spend their time compiling, here and in child processes. Exactness gets the usual compiler."""
+    exact = request.path.parent.name == "formats" or request.path.stem == "test_reference_figures"
+    run_folder = (
+        tmp_path_factory.getbasetemp().parent
+        if hasattr(request.config, "workerinput")
+        else tmp_path_factory.getbasetemp()
+    )
+    settings = {
+        "jax_disable_most_optimizations": not exact,
+        "jax_compilation_cache_dir": str(run_folder / "compiled"),
+        "jax_persistent_cache_min_compile_time_secs": 1e9 if exact else 0.0,
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            jax.config.update(name, value)
+            patch.setenv(name.upper(), str(value))
+        yield
     # Thousands of live executables would pass the kernel's limit on memory maps.
-    yield
     jax.clear_caches()
 
 

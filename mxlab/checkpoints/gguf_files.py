@@ -121,7 +121,7 @@ def _read_file(path: Path) -> Contents:
         for _ in range(key_count):
             key, types, value = header.entry()
             contents.types[key], contents.metadata[key] = types, value
-        entries = [
+        entries: list[tuple[Any, ...]] = [
             (
                 header.text(),
                 tuple(header.numbers("Q", header.numbers("I")[0])[::-1]),

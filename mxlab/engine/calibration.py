@@ -131,13 +131,14 @@ class Calibration:
         for index, piece in sums.items():
             setup.store.put(self._key("gradients", index), piece)
 
-    def read(self, kind: str, layer: int, *names: str) -> list[np.ndarray] | None:
-        """The named arrays; None for an expert that calibration never used."""
-        self.gather([kind]) if not self.setup.store.has(self._key(kind, layer)) else None
+    def read(self, kind: str, layer: int, *names: str) -> list[np.ndarray]:
+        """The named arrays; none for an expert that calibration never used."""
+        if not self.setup.store.has(self._key(kind, layer)):
+            self.gather([kind])
         try:
             piece = self.setup.store.get(self._key(kind, layer), *names)
         except KeyError:
-            return None
+            return []
         if piece is None:
             raise InputError(f"{self.setup.store.folder / self._key(kind, layer)}.npz is damaged; remove it")
         return list(piece.values())
@@ -155,20 +156,18 @@ class SiteStatistics(Statistics):
     def moments(self) -> Moments:
         found = self.calibration.read("moments", self.layer, *(f"{self.name}/{n}" for n in ("count", "totals", "peak")))
         count, totals, peak = found or (np.array(1.0), np.ones((3, self.width)), np.ones(self.width))
-        return Moments(count, *(totals / count), peak)  # type: ignore[call-arg]
+        return Moments(count, totals[0] / count, totals[1] / count, totals[2] / count, peak)
 
     def products(self) -> np.ndarray:
         found = self.calibration.read("moments" if self.name in CACHED else "products", self.layer, self.name)
-        return found[0] / found[0].dtype.type(self.moments().count) if found else np.eye(self.width, dtype=np.float32)
+        return found[0] / found[0].dtype.type(self.moments().tokens) if found else np.eye(self.width, dtype=np.float32)
 
     def gradient_products(self) -> np.ndarray:
-        (products,) = self.calibration.read("gradients", self.layer, self.name) or ()
-        return products
+        return self.calibration.read("gradients", self.layer, self.name)[0]
 
     def extremes(self) -> np.ndarray:
         if ".experts." not in self.name:
-            (rows,) = self.calibration.read("extremes", self.layer, self.name) or ()
-            return rows
+            return self.calibration.read("extremes", self.layer, self.name)[0]
         # Few tokens reach any one expert, so a layer's experts share a range.
         groups = self.calibration.setup.model.architecture.linears(self.layer)
         peers = [name for name in groups if ".experts." in name and name.endswith(self.name.rpartition(".")[2])]

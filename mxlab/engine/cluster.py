@@ -106,7 +106,7 @@ class Cluster:
         )
         futures = {}
         for number, job in enumerate(jobs):
-            checkpoints = [c.checkpoint and Checkpoint.of(c.checkpoint) for c in job.configurations]
+            checkpoints = [Checkpoint.of(c.checkpoint) if c.checkpoint else None for c in job.configurations]
             sent = job._replace(configurations=[replace(c, checkpoint=None) for c in job.configurations])
             task = functools.partial(_run_job, sent, checkpoints)
             futures[self.client.submit(task, shared, key=f"measure-{digest(shared.key, number)}", priority=-number)] = (

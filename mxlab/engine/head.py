@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,18 +33,18 @@ def plain_rows(model: Model, dtype: str) -> Callable[[int, int], Array]:
     return lambda start, stop: model.load_rows(model.head_name, start, stop).astype(dtype)
 
 
-def _pieces(x: Array) -> list[Array]:
+def _pieces(x: Any) -> list[Any]:
     return [x] if len(x) <= TOKEN_SLICE else [x[start : start + TOKEN_SLICE] for start in range(0, len(x), TOKEN_SLICE)]
 
 
 def _joined(parts: list[metrics.Slice]) -> metrics.Slice:
-    return metrics.Slice(*map(np.concatenate, zip(*parts, strict=True)))  # type: ignore[arg-type]
+    return metrics.Slice(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def summaries(model: Model, chunks: np.ndarray, outputs: Sequence[Output]) -> list[metrics.Slice]:
     """Each output's stacked slices, against the first output as the baseline."""
     softcap, scored = model.architecture.softcap, scored_positions(chunks.shape[1])
-    targets = _pieces(chunks[:, 1:][:, scored].reshape(-1))  # type: ignore[arg-type]
+    targets = _pieces(chunks[:, 1:][:, scored].reshape(-1))
     hiddens = [_pieces(output.hidden) for output in outputs]
     found: list[list[metrics.Slice]] = [[] for _ in outputs]
     for start, stop in decoder.vocabulary_slices(model):

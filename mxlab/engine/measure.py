@@ -187,7 +187,7 @@ class Measurer:
             }
             for c in job.configurations
         }
-        hiddens = {}
+        hiddens: dict[Configuration, Array] = {}
         for state, members in self._last_states(job, baseline, pieces, advance):
             hiddens |= dict.fromkeys(members, head.scored_hidden(members[0].checkpoint or self.model, state.hidden))
         plain = head.Output(baseline.hidden, head.plain_rows(self.model, self.setup.dtype))
@@ -231,4 +231,4 @@ class Measurer:
         for site in ("weights", "embedding", "head"):
             own = tallies[:, :, SITES.index(site)]
             own[:] = np.where((np.arange(len(own))[:, None] == own[..., 0].argmax(0))[..., None], own, 0)
-        return whole | {"tallies": tallies.sum(0), "attention": sum(part["attention"] for part in parts)}  # type: ignore[dict-item]
+        return whole | {"tallies": tallies.sum(0), "attention": sum(part["attention"] for part in parts)}

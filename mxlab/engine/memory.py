@@ -1,6 +1,6 @@
 """Refusing, at the start, a run that can't fit."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from mxlab.engine import trace
 from mxlab.engine.measure import GROUP_SIZES
@@ -8,6 +8,9 @@ from mxlab.engine.setup import Setup, free_bytes
 from mxlab.errors import InputError
 from mxlab.models.attention import TILE
 from mxlab.models.model import RESIDENT_BYTES
+from mxlab.plans.rules import slots
+from mxlab.plans.steps import Step, width_at
+from mxlab.recipes import tables
 
 GB = 1e9
 
@@ -37,9 +40,9 @@ def _trace_values(setup: Setup, index: int, sites: Collection[str]) -> float:
     return values
 
 
-def needed_bytes(setup: Setup, chunks: int, context: int, traced: Collection[str] | None, held: bool = False) -> float:
+def needed_bytes(setup: Setup, shape: tuple[int, ...], traced: Collection[str] | None, held: bool = False) -> float:
     """A rough peak for measuring or, with the `traced` sites, for predicting. A study's traces are `held`."""
-    architecture = setup.model.architecture
+    architecture, (chunks, context) = setup.model.architecture, shape
     layers, tokens = range(len(architecture.layers)), min(chunks, setup.batch_chunks(context)) * context
     largest = max(
         rows * columns for i in layers for group in architecture.linears(i).values() for rows, columns in group.values()
@@ -57,6 +60,15 @@ def needed_bytes(setup: Setup, chunks: int, context: int, traced: Collection[str
             + held * chunks * context * sum(traces)
         )
     return 4 * values + min(4 * setup.model.parameters, RESIDENT_BYTES)
+
+
+def calibration_bytes(setup: Setup, steps: Iterable[Step]) -> float:
+    """What the widest input's second moments take while they are factored."""
+    kinds = {(step.site, step.recipe) for step in steps if step.calibration}
+    if not any("products" in tables.needs(recipe, site) for site, recipe in kinds):
+        return 0
+    architecture = setup.model.architecture
+    return 32 * max(width_at(architecture, slot) for slot in slots(architecture, "activations")) ** 2
 
 
 def require(setup: Setup, needed: float, advice: str) -> None:

@@ -1,7 +1,7 @@
 """Predicting KL: each distinct step is scored once, and a configuration adds up its steps' terms."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -34,9 +34,11 @@ class Predictor:
         scored = scored_positions(chunks.shape[1])
         self.scored = scored.stop - scored.start
 
-    def _capture(self, first: int, batch: np.ndarray, sites: Collection[str], advance: object) -> Captured:
+    def _capture(
+        self, first: int, batch: np.ndarray, sites: Collection[str], advance: Callable[[int], object]
+    ) -> Captured:
         key = jax.random.fold_in(jax.random.key(self.seed), first)
-        return Captured(*trace.traces(self.setup, batch, key, sites, advance))  # type: ignore[arg-type]
+        return Captured(*trace.traces(self.setup, batch, key, sites, advance))
 
     def hold(self, sites: Collection[str]) -> None:
         batches = self.setup.batches(self.chunks)
@@ -49,14 +51,14 @@ class Predictor:
         return self.setup.key("predicted", first, token_hash(batch), batch.shape, self.seed, *parts)
 
     def _batch_terms(
-        self, first: int, batch: np.ndarray, steps: list[Step], proxies: bool, advance: object
+        self, first: int, batch: np.ndarray, steps: list[Step], proxies: bool, advance: Callable[[int], object]
     ) -> dict[Step, Piece]:
         captured = self.held.get(first) or self._capture(first, batch, {step.site for step in steps}, advance)
         self.setup.store.put(self._key(first, batch), {"loss": captured.scores.loss.reshape(len(batch), -1)})
         by_layer = defaultdict(list)
         for step in sorted(steps, key=lambda step: step[:3]):
             by_layer[step.layer].append(step)
-        terms = {}
+        terms: dict[Step, Piece] = {}
         for layer in captured.traces if steps else ():
             scorer = Scorer(self.quantizers, layer, first)
             terms |= {step: scorer.term(step, proxies) for step in by_layer.pop(layer.block.index, ())}

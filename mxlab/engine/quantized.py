@@ -69,7 +69,7 @@ class QuantizedBlock(Block):
         steps = [self.steps.get((site, "")) for site in ("k", "v")]
         before_rope = steps[0] and steps[0].recipe.shaping.before_rope
         keys = self.rope(self._flowing("k", "", k)) if before_rope else self._flowing("k", "", exact.k)
-        selectors = [step and kept(step.recipe, values) for step, values in zip(steps, exact, strict=False)]
+        selectors = [step and kept(step.recipe, values) for step, values in zip(steps, (exact.k, exact.v), strict=True)]
         return Cache(keys, self._flowing("v", "", v), *selectors)
 
     def attend(self, q: Array, cache: Cache) -> Array:

@@ -98,7 +98,7 @@ class Quantizers:
 
     def _derived_tables(self, step: Step) -> Tables:
         if self._is_saved(step):
-            return Tables(*(self._saved.get(f"{step.key}/{name}") for name in Tables._fields))  # type: ignore[arg-type]
+            return Tables(*(self._saved.get(f"{step.key}/{name}") for name in Tables._fields))
         shaping = step.recipe.shaping
         own = self._shaping_tables(step) if shaping.calibrated else Tables()
         if step.site not in TOKEN_SITES:
@@ -114,7 +114,7 @@ class Quantizers:
 
     def saved_tables(self, steps: Iterable[Step]) -> dict[str, np.ndarray]:
         """The steps' tables, named so that `add` finds them again."""
-        saved = {}
+        saved: dict[str, np.ndarray] = {}
         for step in (step for step in steps if step.calibration):
             own = {"saved": np.ones(1, np.uint8), **self.change(step).tables._asdict()}
             saved |= {

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import shutil
 import tempfile
+import weakref
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,8 +28,10 @@ class Store:
     """Pieces in `folder`, or in a temporary one that goes with the store."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self._temporary = None if folder else tempfile.TemporaryDirectory(prefix="mxlab-")
-        self.folder = folder or Path(self._temporary.name)  # type: ignore[union-attr]
+        if folder is None:
+            folder = Path(tempfile.mkdtemp(prefix="mxlab-"))
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self.folder = folder
 
     def has(self, key: str) -> bool:
         return zipfile.is_zipfile(self.folder / f"{key}.npz")

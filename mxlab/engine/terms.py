@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,6 @@ from mxlab.engine.quantizers import Quantizers
 from mxlab.engine.store import Piece
 from mxlab.engine.trace import Trace
 from mxlab.models import stages
-from mxlab.models.attention import Cache
 from mxlab.models.model import Resident
 from mxlab.plans.steps import Step
 from mxlab.recipes.recipe import Recipe
@@ -41,9 +41,11 @@ def _effects(x: Array, y: Array, gradients: list[Array]) -> dict[str, Array]:
     """For [chunks, tokens, heads, channels]. A channel's share is its part of g·δ, times g·δ."""
     products = [gradient * (y - x) for gradient in gradients]
     dots = jnp.stack([product.sum(-1) for product in products])
-    shares = sum(product * dot[..., None] for product, dot in zip(products, dots, strict=True)) / len(dots)
+    shares = functools.reduce(
+        jnp.add, (product * dot[..., None] for product, dot in zip(products, dots, strict=True))
+    ) / len(dots)
     squares = (dots * dots).mean(0)
-    sums = {"by_chunk": squares.sum((1, 2)), "by_position": squares.sum((0, 2)), "by_channel": shares.sum((0, 1))}  # type: ignore[attr-defined]
+    sums = {"by_chunk": squares.sum((1, 2)), "by_position": squares.sum((0, 2)), "by_channel": shares.sum((0, 1))}
     return jax.tree.map(_coherence(x, y, gradients).__mul__, sums)
 
 
@@ -113,8 +115,8 @@ class Scorer:
         else:
             partner = q if site == "k" else self.block.tensor("self_attn.o_proj.weight")
             importance = (partner**2).reshape(-1, groups, q.shape[2] // groups, q.shape[3]).mean((0, 2))
-            changes = {site: y, f"kept_{site}": kept(step.recipe, self.trace.values[site])}
-            rounded = (q, Cache(**(cache._asdict() | changes)))
+            changes: dict[str, Any] = {site: y, f"kept_{site}": kept(step.recipe, self.trace.values[site])}
+            rounded = (q, cache._replace(**changes))
         count, kl, error, signal = attention_errors(self.block.attention_settings, (q, cache), rounded)
         return np.array([*_relative(self.trace.values[site], y, importance), error / signal, kl / count])
 

@@ -37,7 +37,7 @@ class Trace:
     """
 
     block: Block
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     values: dict[str, Array] = field(default_factory=dict)
     gradients: dict[str, list[Array]] = field(default_factory=dict)
     reads: list[Read] = field(default_factory=list)
@@ -88,7 +88,7 @@ def _with_rules(forward: Callable[[Array], Any], backward: Callable[[Any], Array
 
 
 class _Tracing(Block):
-    def __init__(self, setup: Setup, index: int, shape: tuple[int, int], sites: Collection[str]) -> None:
+    def __init__(self, setup: Setup, index: int, shape: tuple[int, ...], sites: Collection[str]) -> None:
         super().__init__(setup.model, index, setup.dtype)
         self.trace, self.sites = Trace(Block(setup.model, index, setup.dtype), shape), sites
 
@@ -157,7 +157,7 @@ def _backwards(
     reads: dict[int, list[Read]] = {}
     while states:
         state = states.pop()
-        block = _Tracing(setup, len(states), state.hidden.shape[:2], sites)  # type: ignore[arg-type]
+        block = _Tracing(setup, len(states), state.hidden.shape[:2], sites)
         draws[:] = _pulled(block, state, draws)
         trace = block.trace
         if block.layer.attention:

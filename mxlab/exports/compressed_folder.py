@@ -23,7 +23,7 @@ from mxlab.plans.steps import Step
 
 TARGET = "compressed-tensors"
 SHARD_BYTES = 2**30
-_SCHEMES = {
+_SCHEMES: dict[Any, tuple[str, dict[str, Any]]] = {
     structs.NVFP4: (
         "nvfp4-pack-quantized",
         {"group_size": 16, "strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
@@ -51,7 +51,7 @@ def _settings(quantizers: Quantizers, steps: Mapping[str, Step]) -> dict[str, An
     kinds = {step.recipe.format.ggml for step in steps.values()}
     if len(kinds) > 1:
         raise InputError(f"a {TARGET} folder holds NVFP4 or MXFP4, and this plan has both")
-    name, scheme = _SCHEMES[kinds.pop()]  # type: ignore[index]
+    name, scheme = _SCHEMES[kinds.pop()]
     linears = [*(f"layers.{slot.layer}.{slot.name}.weight" for slot in slots(model.architecture, "weights")), HEAD]
     weights = {"num_bits": 4, "type": "float", "symmetric": True, "dynamic": False, **scheme}
     return {

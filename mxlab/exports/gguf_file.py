@@ -98,10 +98,12 @@ def _add_settings(writer: gguf.GGUFWriter, model: Model) -> np.ndarray | None:
         }
         values["rope.scaling.original_context_length"] = int(settings["original_max_position_embeddings"])
     for key, value in values.items():
-        (writer.add_float32 if isinstance(value, float) else writer.add_uint32)(f"{writer.arch}.{key}", value)  # type: ignore[arg-type]
+        (writer.add_float32 if isinstance(value, float) else writer.add_uint32)(f"{writer.arch}.{key}", value)
     plain = rope.from_settings({"rope_theta": settings["rope_theta"]}, attention.head_size).frequencies
     assert attention.rope
-    return np.float32(plain) / np.float32(attention.rope.frequencies) if kind in ("llama3", "proportional") else None  # type: ignore[return-value]
+    return (
+        np.divide(plain, attention.rope.frequencies, dtype=np.float32) if kind in ("llama3", "proportional") else None
+    )
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, model: Model) -> None:
@@ -124,7 +126,7 @@ def _copy_metadata(writer: gguf.GGUFWriter, path: Path) -> np.ndarray | None:
             and value != []
         ):
             renamed = f"{writer.arch}.{key.removeprefix(prefix)}" if key.startswith(prefix) else key
-            writer.add_key_value(renamed, value, *map(gguf.GGUFValueType, contents.types[key]))  # type: ignore[arg-type]
+            writer.add_key_value(renamed, value, *map(gguf.GGUFValueType, contents.types[key]))
     return contents.tensors["rope_freqs.weight"].read() if "rope_freqs.weight" in contents.tensors else None
 
 
@@ -158,8 +160,8 @@ def prepare(quantizers: Quantizers, steps: Mapping[str, Step]) -> Callable[[Path
         _add_tokenizer(writer, model)
     ids = {}
 
-    def declare(name: str, shape: tuple[int, ...], size: int, kind: int = 0) -> None:
-        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)  # type: ignore[arg-type]
+    def declare(name: str, shape: tuple[int, ...], size: int, kind: Any = 0) -> None:
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
 
     for name in tensors.in_layer_order(model):
         tensor, stored = model.tensors[name], _stored_name(name)

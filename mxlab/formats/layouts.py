@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -140,7 +140,7 @@ class Layout:
             )
         has_tail = self.geometry.format.tensor_scale
         body = data[: data.size - 4 * has_tail].reshape(self.runs, -1)
-        blocks, fields, start = self.geometry.block_count, {}, 0
+        blocks, fields, start = self.geometry.block_count, dict[str, Any](), 0
         for plane in self.planes:
             size = self._plane_bytes(plane)
             count, run = -(-size // plane.record_bytes), size // self.runs
@@ -155,7 +155,7 @@ class Layout:
                 fields[name] = table.reshape(-1)[: blocks * length].reshape(blocks, length)
             start += run
         tensor_scale = np.frombuffer(data[-4:].tobytes(), "<f4")[0] if has_tail else None
-        return Encoded(fields.pop("codes"), fields, tensor_scale)  # type: ignore[arg-type]
+        return Encoded(fields.pop("codes"), fields, tensor_scale)
 
 
 def _padded(flat: np.ndarray, rows: int, columns: int) -> np.ndarray:

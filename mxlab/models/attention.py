@@ -94,7 +94,7 @@ def _over_tiles(
         return jnp.pad(x, [(0, count * size - length), (0, 0), (0, 0)]).swapaxes(0, 1)
 
     def one_chunk(tensors: dict[int, Array]) -> Array:
-        own = structure.unflatten([tensors.get(index, leaf) for index, leaf in enumerate(leaves)])
+        own = jax.tree.unflatten(structure, [tensors.get(index, leaf) for index, leaf in enumerate(leaves)])
         parts = [(arranged(q) * scale, cache.map(arranged)) for q, cache in own]
 
         def one_tile(reach: int, index: Array) -> Array:
@@ -112,7 +112,7 @@ def _over_tiles(
         results = []
         for span in np.array_split(np.arange(count), min(SPANS, count)):
             end = int(span[-1] + 1) * size
-            run = functools.partial(one_tile, min(end, (window or end) + size))
+            run: Callable[..., Array] = functools.partial(one_tile, min(end, (window or end) + size))
             run = jax.checkpoint(run) if length > STORED_CONTEXT else run
             results.append(run(span[0])[None] if len(span) == 1 else lax.map(run, span))
         return jnp.concatenate(results).reshape(count * size, heads, -1)[:length]

@@ -235,7 +235,7 @@ def decoder_form(contents: Contents) -> tuple[Architecture, dict[str, Tensor]]:
         architecture = families.from_config(_config(contents))
     except KeyError as error:
         raise InputError(f"the GGUF file lacks {error}") from None
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, tensor in _with_tensor_scales(architecture.family, contents.tensors).items():
         if match := re.fullmatch(r"blk\.(\d+)\.(.*)", name):
             # Blocks past the last layer predict further tokens.

@@ -113,7 +113,7 @@ def to_metadata(tokenizer: tokenizers.Tokenizer, size: int, sample: str) -> dict
     own |= {"bos_token_id": first.ids[0]} if own["add_bos_token"] else {}
     if has_bytes:
         ranks = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
-        scores = [ranks.get(token, -1e9) for token in tokens]
+        scores = [ranks.get(token or "", -1e9) for token in tokens]
         own |= {"model": "llama", "scores": scores, "add_space_prefix": SPACE in "".join(first.tokens)}
     elif tokenizer.pre_tokenizer:
         pieces = [piece for piece, _ in tokenizer.pre_tokenizer.pre_tokenize_str(_PROBE)]

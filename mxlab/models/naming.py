@@ -34,7 +34,7 @@ def unstacked(name: str, tensor: Tensor, interleaved: bool = False, transposed: 
     if not match:
         return {name: tensor}
     module, projection, is_bias = match.groups()
-    parts = {}
+    parts: dict[str, Tensor] = {}
     for index in range(tensor.shape[0]):
         expert = tensor.part(index).transposed() if transposed and not is_bias else tensor.part(index)
         halves = {projection: expert}

@@ -29,7 +29,9 @@ class Rope:
 @functools.lru_cache(maxsize=8)
 def _angles(rope: Rope, length: int, inverse: bool) -> tuple[np.ndarray, np.ndarray]:
     # The product is float32, as in the code that trained these models.
-    angles = (np.arange(length, dtype=np.float32)[:, None, None] * np.float32(rope.frequencies)).astype(np.float64)
+    angles = (np.arange(length, dtype=np.float32)[:, None, None] * np.array(rope.frequencies, np.float32)).astype(
+        np.float64
+    )
     cos, sin = rope.gain * np.cos(angles), rope.gain * np.sin(-angles if inverse else angles)
     return cos.astype(np.float32), sin.astype(np.float32)
 

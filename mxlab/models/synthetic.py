@@ -45,7 +45,7 @@ def write_checkpoint(folder: Path, seed: int = 0, **settings: Any) -> Path:
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     shapes, shard, files = families.from_config(config).tensors(), dict[str, np.ndarray](), dict[str, str]()
     for number, (name, shape) in enumerate(shapes.items(), 1):
-        values = random.standard_normal(shape, np.float32)
+        values: np.ndarray = random.standard_normal(shape, np.float32)
         values = values * np.float32(shape[1] ** -0.5) if len(shape) == 2 else 1 + values / 4
         shard[name if name == HEAD else f"model.{name}"] = values.astype(ml_dtypes.bfloat16)
         if number == len(shapes) or sum(array.nbytes for array in shard.values()) > SHARD_BYTES:

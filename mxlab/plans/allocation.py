@@ -71,7 +71,7 @@ def within_kl(parts: Sequence[Part], kl: float) -> list[int] | None:
 
 
 def trade_off(parts: Sequence[Part], points: int = 48) -> np.ndarray:
-    """(bits per value, KL) along the lower convex hull, as [2, points]: the least KL + price · bits at rising prices."""
+    """(bits per value, KL) along the lower convex hull, as [2, points]: the least KL + price · bits, by price."""
     losses = [np.nan_to_num(part.kl, nan=math.inf) for part in parts]
     curve = []
     for price in np.geomspace(1e-6, 1e2, points) / sum(part.values for part in parts):

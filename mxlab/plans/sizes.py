@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections import Counter
 
 from mxlab.checkpoints.tensor import Tensor
 from mxlab.formats.geometry import Geometry
@@ -37,7 +36,7 @@ def slot_size(architecture: Architecture, slot: Slot, recipe: Recipe, context: i
 
 def _table_bits(architecture: Architecture, steps: tuple[Step, ...]) -> tuple[int, int]:
     """Tables that belong to the weights, and those that the cache and activations need at run time."""
-    of_weights, of_tokens = {}, {}
+    of_weights, of_tokens = dict[object, int](), dict[object, int]()
     for step in (step for step in steps if step.calibration):
         slot, shaping = Slot(*step[:3]), step.recipe.shaping
         heads, width = _heads(architecture, slot), width_at(architecture, slot)
@@ -62,10 +61,10 @@ def _unquantized(architecture: Architecture, context: int) -> dict[str, int]:
 def sizes(architecture: Architecture, parameters: int, configuration: Configuration, context: int) -> dict[str, float]:
     """Bits per value and bytes in all, for a model of `parameters` values."""
     values = _unquantized(architecture, context)
-    bits = Counter({site: KEPT_BITS * count for site, count in values.items()})
+    bits: dict[str, float] = {site: KEPT_BITS * count for site, count in values.items()}
     for step in configuration.steps:
         stored, count = slot_size(architecture, Slot(*step[:3]), step.recipe, context)
-        bits[step.site] += stored - KEPT_BITS * count  # type: ignore[assignment]
+        bits[step.site] += stored - KEPT_BITS * count
     weight_tables, token_tables = _table_bits(architecture, configuration.steps)
     bits["weights"] += weight_tables
     ends = [step and step.recipe for step in map(configuration.outside, ("embedding", "head"))]

@@ -1,6 +1,7 @@
 """Plots with a mark for each configuration."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -48,13 +49,13 @@ def _marks(
 ) -> None:
     formats = [main_recipe(row, result_rows.SIZES.get(size, ())).partition(":")[0] for _, row in rows.iterrows()]
     for (name, measured), part in rows.groupby([np.array(formats), rows["kl"].notna()], sort=False):
-        own = look(str(name)) | ({"marker": marker} if marker else {})
-        faint = {} if measured else {"markerfacecolor": "none", "alpha": 0.5 if len(rows) > 40 else 0.9}
+        own: dict[str, Any] = look(str(name)) | ({"marker": marker} if marker else {})
+        faint: dict[str, Any] = {} if measured else {"markerfacecolor": "none", "alpha": 0.5 if len(rows) > 40 else 0.9}
         bars = _interval(part, bool(measured)) if measured or len(rows) <= 40 else None
         ax.errorbar(
             x[part.index], result_rows.best_kl(part), bars, linestyle="", markersize=5, elinewidth=0.8, **own, **faint
-        )  # type: ignore[arg-type]
-        entries.setdefault(str(name), Line2D([], [], linestyle="", **look(str(name))))  # type: ignore[arg-type]
+        )
+        entries.setdefault(str(name), Line2D([], [], linestyle="", **look(str(name))))
 
 
 def _frontier_panel(
@@ -74,9 +75,9 @@ def _frontier_panel(
         _marks(ax, rows, size, x, marker, entries)
         trusted = rows.index[rows["kl"].notna()] if rows["kl"].notna().any() else rows.index
         front = trusted[result_rows.pareto(x[trusted].to_numpy(), kl[trusted].to_numpy())[::-1]]
-        line = {"color": GREY, "linewidth": 1, "linestyle": style.LINES[number % len(style.LINES)]}
-        ax.step(x[front], kl[front], where="post", zorder=1, **line)  # type: ignore[arg-type]
-        keys[run if len(runs) > 1 else "Pareto front"] = Line2D([], [], marker=marker, **line)  # type: ignore[arg-type]
+        line: dict[str, Any] = {"color": GREY, "linewidth": 1, "linestyle": style.LINES[number % len(style.LINES)]}
+        ax.step(x[front], kl[front], where="post", zorder=1, **line)
+        keys[run if len(runs) > 1 else "Pareto front"] = Line2D([], [], marker=marker, **line)
         if rows["kl"].isna().any():
             keys["predicted"] = Line2D([], [], linestyle="", marker="o", color=GREY, markerfacecolor="none")
         if "search_kl" in results and size in results["search_size"]:
@@ -153,11 +154,11 @@ def heatmap(
     bar = ax.figure.colorbar(image, ax=ax, label=f"{meaning} ({units})", format="%g")
     if scale:
         style.log_ticks(bar.ax.yaxis)
-    slant = {"rotation": 30 if wide <= 8 else 60, "ha": "right", "rotation_mode": "anchor"}
-    ax.set_xticks(*_ticks(list(grid[columns].values)), **slant)  # type: ignore[arg-type]
+    slant: dict[str, Any] = {"rotation": 30 if wide <= 8 else 60, "ha": "right", "rotation_mode": "anchor"}
+    ax.set_xticks(*_ticks(list(grid[columns].values)), **slant)
     ax.set_yticks(*_ticks(list(grid[rows].values)))
     for (row, column), cell in np.ndenumerate(cells) if max(cells.shape) <= 20 else ():
-        dark = cell > 0 and image.norm(cell) > 0.55
+        dark = cell > 0 and np.asarray(image.norm(cell)) > 0.55
         text = figure(cell, 2 if wide > 8 and value.startswith("kl") else 3 if value.startswith("kl") else 4)
         ax.text(
             column,
@@ -179,7 +180,7 @@ def predicted_vs_measured(results: Runs, ax: Axes | None = None) -> Axes:
     (ax,) = style.panels(ax, 1, 6.4, 4.8)
     for number, (run, own) in enumerate(runs.items()):
         rows = result_rows.table(own).query("kl > 0 and kl_predicted > 0")
-        marker = {"marker": style.MARKERS[number % len(style.MARKERS)]} if len(runs) > 1 else {}
+        marker: dict[str, Any] = {"marker": style.MARKERS[number % len(style.MARKERS)]} if len(runs) > 1 else {}
         for name, part in rows.groupby(
             np.array([main_recipe(row).partition(":")[0] for _, row in rows.iterrows()]), sort=False
         ):
@@ -192,7 +193,7 @@ def predicted_vs_measured(results: Runs, ax: Axes | None = None) -> Axes:
                 markersize=4,
                 elinewidth=0.6,
                 **look(str(name)) | marker,
-            )  # type: ignore[arg-type]
+            )
             entries[f"{name}, {run}" if marker else str(name)] = mark[0]
         ratios += list(rows["kl_predicted"] / rows["kl"])
     if not ratios:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -20,7 +21,9 @@ _OFFSETS = [
 
 def place(ax: Axes, labelled: Sequence[tuple[str, float, float]], obstacles: np.ndarray) -> None:
     """Label points in order of priority; one with no free spot stays bare. `obstacles` are data points [n, 2]."""
-    ax.get_figure(root=True).draw_without_rendering()  # type: ignore[union-attr]
+    figure = ax.get_figure(root=True)
+    assert figure
+    figure.draw_without_rendering()
     scale, frame = ax.figure.dpi / 72, ax.get_window_extent().padded(-2)
     points, taken = ax.transData.transform(obstacles), list[Bbox]()
     for text, x, y in labelled[:MOST_LABELS]:
@@ -37,7 +40,12 @@ def place(ax: Axes, labelled: Sequence[tuple[str, float, float]], obstacles: np.
             crossed = any(box.padded(2 * scale).overlaps(other) or other.count_contains(leader) for other in taken)
             if inside and not crossed and not box.padded(2.2 * scale).count_contains(points):
                 line["relpos"] = (float(dx < 0), 0.5)
-                side = {"ha": "right" if dx < 0 else "left", "va": "center", "fontsize": 7.5, "in_layout": False}
+                side: dict[str, Any] = {
+                    "ha": "right" if dx < 0 else "left",
+                    "va": "center",
+                    "fontsize": 7.5,
+                    "in_layout": False,
+                }
                 arrow = line if math.hypot(dx, dy) > 13 else None
                 ax.annotate(plain(text, 34), (x, y), (dx, dy), textcoords="offset points", arrowprops=arrow, **side)
                 taken.append(box)

@@ -22,7 +22,7 @@ MOST_LINES = 12
 SEQUENTIAL, GREY = "YlGnBu", "#777777"
 _COMMON = ("mxfp4", "nvfp4", "q4_0", "mxfp8", "rocmfp4", "mxfp6", "q8_0", "iq4_nl", "turboquant4", "mixed")
 _SAME = {"mxfp8_e4m3": "mxfp8", "mxfp6_e2m3": "mxfp6"}
-_STYLE = {
+_STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 10,
     "axes.titlelocation": "left",
@@ -71,7 +71,7 @@ def plain(text: object, width: int = 44) -> str:
     return "\n".join(lines).replace("$", r"\$")
 
 
-def look(recipe: str) -> dict[str, str]:
+def look(recipe: str) -> dict[str, Any]:
     """The colour and marker of a recipe's format, the same in every plot."""
     name = recipe.partition(":")[0].strip().lower()
     name = _SAME.get(name, name)
@@ -119,7 +119,8 @@ def lines(ax: Axes, curves: dict[str, tuple[str, Any, Any]], **extra: Any) -> No
     for name, (recipe, x, y) in list(curves.items())[:MOST_LINES]:
         own = look(recipe)
         turns, repeat = divmod(used.count(own["color"]), len(LINES))
-        dashes, own = LINES[repeat], own | ({"marker": "x+1"[turns - 1], "markersize": 5} if turns else {})  # type: ignore[dict-item]
-        (entries[name],) = ax.plot(x, y, linestyle=dashes, linewidth=1.2, **({"markersize": 3} | own | extra))
+        dashes, own = LINES[repeat], own | ({"marker": "x+1"[turns - 1], "markersize": 5} if turns else {})
+        own.setdefault("markersize", 3)
+        (entries[name],) = ax.plot(x, y, linestyle=dashes, linewidth=1.2, **own | extra)
         used.append(own["color"])
     legend(ax, entries | dict.fromkeys(list(curves)[MOST_LINES:]), MOST_LINES)

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from mxlab.errors import InputError
 from mxlab.recipes import rotation
 
 WHOLE = -1
+Table = Any  # a JAX or NumPy array, or None
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,12 @@ class Tables(NamedTuple):
     `importance` and `tensor_peak` are in the new basis.
     """
 
-    mean: Array | None = None
-    gain: Array | None = None
-    matrix: Array | None = None
-    inverse: Array | None = None
-    importance: Array | None = None
-    tensor_peak: Array | None = None
+    mean: Table = None
+    gain: Table = None
+    matrix: Table = None
+    inverse: Table = None
+    importance: Table = None
+    tensor_peak: Table = None
 
     def dual(self) -> "Tables":
         """The change that keeps dot products: Q's for K's, or an input's for its weight's."""

@@ -22,9 +22,9 @@ TABLE_BITS = 16
 
 
 class Moments(NamedTuple):
-    """Per channel over `count` tokens: the means of x, |x| and x², and the greatest |x|."""
+    """Per channel over a number of `tokens`: the means of x, |x| and x², and the greatest |x|."""
 
-    count: np.ndarray
+    tokens: np.ndarray
     mean: np.ndarray
     magnitude: np.ndarray
     square: np.ndarray

@@ -41,7 +41,7 @@ def input_model(shaping: Shaping, with_feedback: bool, change: Change, statistic
     moments = statistics.moments()
     if shaping == Shaping() and not with_feedback:
         return InputModel(jnp.asarray(moments.square if moments.square.any() else moments.square + 1, jnp.float32))
-    products = np.asarray(tables.in_basis(damped(statistics.products(), float(moments.count)), change))
+    products = np.asarray(tables.in_basis(damped(statistics.products(), float(moments.tokens)), change))
     return InputModel(jnp.asarray(np.diag(products)), gptq.feedback(products) if with_feedback else None)
 
 
@@ -54,7 +54,7 @@ def _shrunk_fields(fmt: Format, blocks: Blocks) -> Fields:
         return (jnp.where(wins, error, best[0]), exact.choose(wins, fields, best[1])), None
 
     start = jnp.full_like(blocks.peak, jnp.inf), fmt.scheme.fit(fmt, blocks)
-    return fmt.spoil(blocks, jax.lax.scan(consider, start, SHRINKS)[0][1])
+    return fmt.spoil(blocks, jax.lax.scan(consider, start, jnp.asarray(SHRINKS))[0][1])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

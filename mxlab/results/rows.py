@@ -70,7 +70,7 @@ class Choice(NamedTuple):
 
 
 def within_noise(results: xr.Dataset, rows: pd.DataFrame, first: str, second: str) -> bool:
-    """Whether a paired t-test over chunks, at 95%, can't tell them apart; for predictions, whether intervals overlap."""
+    """Whether a 95% t-test, paired by chunk, can't tell them apart; for predictions, whether intervals overlap."""
     if rows.loc[[first, second], "kl"].isna().any():
         pair = rows.loc[[first, second]]
         return bool(pair["kl_predicted_low"].max() <= pair["kl_predicted_high"].min())
@@ -83,7 +83,7 @@ def within_noise(results: xr.Dataset, rows: pd.DataFrame, first: str, second: st
 
 
 def choices(results: xr.Dataset, size: str) -> list[Choice]:
-    """The Pareto front against one size, smallest first. Measured rows, if there are any, are the only ones that count."""
+    """The Pareto front against one size, smallest first. If any rows were measured, only those count."""
     rows = comparable(table(results), size)
     rows = rows[rows["kl"].notna()] if rows["kl"].notna().any() else rows
     kl, found = best_kl(rows), []

@@ -1,6 +1,5 @@
 """Scoring an already quantized checkpoint against its original."""
 
-import functools
 from dataclasses import replace
 from typing import Any
 
@@ -63,7 +62,7 @@ def by_tensor(model: Model, other: Model) -> dict[str, Any]:
             [to_device(t.rows(i, min(i + step, t.shape[0]))) for t in (ours, theirs)]
             for i in range(0, ours.shape[0], step)
         )
-        _, signal, error, *_ = functools.reduce(np.add, (metrics.tally(*pair) for pair in slabs))
+        _, signal, error, *_ = np.sum([metrics.tally(x, y) for x, y in slabs], 0)
         sqnr.append(metrics.decibels(signal, error))
         bits.append(theirs.bits)
     return {"checkpoint_sqnr": np.array(sqnr), "checkpoint_bits": np.array(bits, float)}

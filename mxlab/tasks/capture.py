@@ -86,7 +86,7 @@ def capture(model: str | os.PathLike[str] | None = None, /, **given: Any) -> dic
     setup = Setup(open_model(options.model), devices=find_devices(options.device), quiet=options.quiet)
     chunks = text.evaluation_chunks(setup.model, options.text, options.context, options.chunks)
     sizes, dtype = _wanted(setup.model.architecture, options), np.dtype(getattr(ml_dtypes, options.store, np.float32))
-    needed = 2 * dtype.itemsize * sum(sizes.values()) + memory.needed_bytes(setup, *chunks.shape, None)
+    needed = 2 * dtype.itemsize * sum(sizes.values()) + memory.needed_bytes(setup, chunks.shape, None)
     memory.require(setup, needed, "lower chunks or context, or choose fewer layers or tensors")
     path = files.new_file(options.out) if options.out else None
     parts = {

@@ -104,7 +104,7 @@ def options_by_site(bench: Bench, budgets: Mapping[str, float], options: Optimiz
 
 
 class Choices:
-    """The parts of the model, each of which takes one option: a site, a layer's cache, or a tensor with its fellow experts."""
+    """The parts that each take one option: a site, a layer's K or V, or a tensor and its fellow experts."""
 
     def __init__(self, bench: Bench, by_site: Mapping[str, list[Option]], options: OptimizeOptions) -> None:
         self.architecture, self.context, self.by_site = bench.architecture, options.context, by_site

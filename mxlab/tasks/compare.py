@@ -159,15 +159,15 @@ def _figures(
 
 
 def _channels(source: Source, axis: int, read: Any) -> tuple[np.ndarray, float]:
-    """Each channel's RMS, and the greatest finite magnitude. In a tensor with heads, each head's channels stand apart."""
+    """Each channel's RMS, and the greatest finite magnitude. Each head has channels of its own."""
     has_heads = len(source.shape) == 4 and axis == 3 and math.prod(source.shape[2:]) <= MOST_CHANNELS
     kept = (2, 3) if has_heads else (axis,) * (source.shape[axis] <= MOST_CHANNELS)
     squares, peak = np.zeros([source.shape[own] for own in kept]), 0.0
     for index in _slabs(source.shape, axis, parse_recipe("none")):
         x = np.asarray(read(index), np.float32)
         peak = max(peak, float(np.abs(x).max(initial=0, where=np.isfinite(x))))
-        squares[tuple(index[own] for own in kept)] += np.einsum(
-            x, range(x.ndim), x, range(x.ndim), kept, dtype=np.float64
+        squares[tuple(index[own] for own in kept)] += np.square(x, dtype=np.float64).sum(
+            tuple(set(range(x.ndim)) - set(kept))
         )
     return np.sqrt(squares.reshape(-1) * squares.size / math.prod(source.shape))[: squares.size * bool(kept)], peak
 

@@ -30,7 +30,8 @@ def check(bench: Bench, configurations: Sequence[Configuration], method: str) ->
     if method != "measure" and (sites - set(PREDICTED_SITES) or any(c.checkpoint for c in configurations)):
         raise InputError(f"method={method} doesn't cover embedding, head or against; measure those")
     traced = None if method == "measure" else sites
-    needed = memory.needed_bytes(bench.setup, *bench.chunks.shape, traced)
+    needed = memory.needed_bytes(bench.setup, bench.chunks.shape, traced)
+    needed += memory.calibration_bytes(bench.setup, (step for c in configurations for step in c.steps))
     memory.require(bench.setup, needed, "lower context" + ", or use method=measure" * (method != "measure"))
 
 
@@ -77,7 +78,7 @@ def evaluate(
         steps = [step for configuration in others for step in configuration.steps]
         terms, loss = bench.predictor.terms(steps, proxies=method == "both"), bench.predictor.baseline_loss()
         for configuration, own in values.items():
-            own |= figures.predicted(configuration, terms, layers, loss)
+            own |= figures.predicted(configuration, terms, bench.architecture, loss)
         values[baseline] |= figures.of_baseline(loss)
         if steps:
             shared, more = figures.breakdowns(steps, terms, layers, context)

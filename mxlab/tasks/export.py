@@ -9,8 +9,10 @@ from mxlab import files
 from mxlab.errors import InputError
 from mxlab.exports import compressed_folder, gguf_file, tensors
 from mxlab.options import ExportOptions
+from mxlab.plans.candidates import candidates
 from mxlab.plans.rules import Plan, Rule
 from mxlab.recipes.parse import parse_recipe
+from mxlab.recipes.recipe import CACHE_SITES
 from mxlab.tasks.bench import Bench
 
 
@@ -31,8 +33,12 @@ def export(model: str | os.PathLike[str] | None = None, /, **given: Any) -> Path
     rules = [Rule(site, parse_recipe(recipe, site, bench.formats)) for site, (recipe,) in recipes.items()]
     replaced = {*recipes, *["head"] * ("embedding" in recipes and bench.architecture.tied)}
     steps = bench.steps(replace(plan, rules=(*(rule for rule in plan.rules if rule.site not in replaced), *rules)))
+    if target is gguf_file:
+        # llama.cpp's own caches are chosen by its flags, and need no place in the file.
+        own = {site: candidates(bench.architecture, site, "llama.cpp") for site in CACHE_SITES}
+        steps = tuple(step for step in steps if step.recipe.text not in own.get(step.site, ()))
     if not steps:
-        raise InputError("these recipes quantize nothing")
+        raise InputError("these recipes quantize no weights")
     write = target.prepare(bench.quantizers, tensors.by_tensor(bench.model, steps, target.TARGET))
     out = Path(options.out).expanduser()
     path = out if target is compressed_folder and out.is_dir() and not any(out.iterdir()) else files.new_file(out)

@@ -91,10 +91,12 @@ def measured(piece: Piece, baseline_loss: np.ndarray) -> dict[str, Any]:
 
 
 def predicted(
-    configuration: Configuration, terms: Mapping[Step, Piece], layers: int, baseline_loss: np.ndarray
+    configuration: Configuration, terms: Mapping[Step, Piece], architecture: Architecture, baseline_loss: np.ndarray
 ) -> dict[str, Any]:
     own = [terms[step] for step in configuration.steps]
-    prediction = estimate.combined(own)
+    prediction, layers = estimate.combined(own), len(architecture.layers)
+    # An error can send a token to other experts, which no gradient foresees.
+    routed = any(layer.experts for layer in architecture.layers) and bool(own)
     by_layer, used = np.zeros((layers, len(SITES))), np.zeros((layers, len(SITES)), bool)
     for step, term in zip(configuration.steps, own, strict=True):
         by_layer[_place(step)] += term["by_chunk"].mean()
@@ -104,14 +106,14 @@ def predicted(
             "kl_predicted": prediction.kl,
             "kl_predicted_low": prediction.low,
             "kl_predicted_high": prediction.high,
-            "prediction_in_range": float(prediction.in_range),
+            "prediction_in_range": float(prediction.in_range and not routed),
             "ppl_predicted": np.exp(baseline_loss.mean() + prediction.kl),
             "predicted_by_layer": np.where(used, by_layer, np.nan),
         }
     if own and "proxies" in own[0]:
         figures["proxy_value"] = np.append(sum(term["proxies"] for term in own), prediction.kl)
         if not any(step.site in ("k", "v", "q") for step in configuration.steps):
-            figures["proxy_value"][PROXIES.index("attention_kl")] = np.nan  # type: ignore[index]
+            figures["proxy_value"][PROXIES.index("attention_kl")] = np.nan
     return figures
 
 

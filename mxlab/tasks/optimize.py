@@ -122,14 +122,12 @@ def run(options: OptimizeOptions) -> xr.Dataset:
     for budget, bits in budgets.items():
         if bits * (1 + 1e-12) < (least := allocation.least_bits(choices.parts(), budget)):
             least = math.ceil(least * 1e4 - 1e-7) / 1e4
-            raise InputError(
-                f"{SIZE_COLUMNS[budget]} {bits:g} is out of reach: the least possible with these candidates is {least:g}"
-            )
+            raise InputError(f"{SIZE_COLUMNS[budget]} {bits:g} is out of reach: the least possible here is {least:g}")
     needed = max(
-        memory.needed_bytes(bench.setup, *chunks.shape, choices.by_site),
-        memory.needed_bytes(bench.setup, *bench.chunks.shape, None),
+        memory.needed_bytes(bench.setup, chunks.shape, choices.by_site),
+        memory.needed_bytes(bench.setup, bench.chunks.shape, None),
     )
-    memory.require(bench.setup, needed, "lower context")
+    memory.require(bench.setup, needed + memory.calibration_bytes(bench.setup, choices.steps), "lower context")
     bench.calibration_name()
     bench.claim_out((folder.PLAN, folder.PLAN_TABLES))
 

@@ -32,7 +32,7 @@ class Study:
                 raise unknown("site to hold", site, PREDICTED_SITES)
         self._options = RunOptions.parse({"model": model, **options})
         self._bench = bench = Bench(self._options)
-        needed = memory.needed_bytes(bench.setup, *bench.chunks.shape, self.sites, held=True)
+        needed = memory.needed_bytes(bench.setup, bench.chunks.shape, self.sites, held=True)
         memory.require(bench.setup, needed, "lower chunks or context, or hold fewer sites")
         bench.claim_out()
         bench.predictor.hold(self.sites)
@@ -42,7 +42,7 @@ class Study:
             self.predict(kv="fp8_e4m3")
 
     def __repr__(self) -> str:
-        return f"Study({self._options.model!r}, sites={self.sites}, chunks={self._options.chunks}, context={self._options.context})"
+        return f"Study({self._options.model!r}, sites={self.sites})"
 
     def _run(self, method: str, lists: dict[str, Any]) -> xr.Dataset:
         bench, fixed = self._bench, dataclasses.asdict(dataclasses.replace(self._options, formats=None))

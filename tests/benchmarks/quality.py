@@ -1,7 +1,5 @@
 """How close predictions come, and what a search gains. These need pretrained models."""
 
-import numpy as np
-
 import mxlab
 from tests.benchmarks.timing import show
 
@@ -39,7 +37,7 @@ def accuracy(options):
         "median error, caches": f"{error[is_cache].median():.1%}",
         "median error, others": f"{error[~is_cache].median():.1%}",
         "inside the interval": f"{rows['kl'].between(rows['kl_predicted_low'], rows['kl_predicted_high']).mean():.0%}",
-        "median half-width": f"{np.median((rows['kl_predicted_high'] - rows['kl_predicted_low']) / 2 / rows['kl_predicted']):.0%}",
+        "median half-width": f"{rows.eval('(kl_predicted_high - kl_predicted_low) / 2 / kl_predicted').median():.0%}",
     }
     show(f"Predictions on {options.model}", [figures])
     show("Spearman of each proxy", [results["proxy_spearman"].to_series().to_dict()])

@@ -95,7 +95,8 @@ def test_presets(tiny, name, expected):
 def test_a_sweep_file_with_a_format_and_its_own_function(tiny, tmp_path):
     (tmp_path / "rules.py").write_text("def tight(blocks):\n    return abs(blocks).max(-1) / 4\n")
     (tmp_path / "words.txt").write_text(TEXT.read_text()[2000:])
-    options = f'model = "{tiny}"\ntext = "words.txt"\nkv = ["mine"]\n[formats.mine]\nelement = "e3m0"\nscale_type = "f16"\nscale = "rules.py:tight"\n'
+    options = f'model = "{tiny}"\ntext = "words.txt"\nkv = ["mine"]\n'
+    options += '[formats.mine]\nelement = "e3m0"\nscale_type = "f16"\nscale = "rules.py:tight"\n'
     (tmp_path / "s.toml").write_bytes(b"\xef\xbb\xbf" + options.replace("\n", "\r\n").encode())
     from_file = mxlab.sweep(tmp_path / "s.toml", **SMALL)
     mxlab.define_format("mine", element="e3m0", scale_type="f16", scale=lambda blocks: abs(blocks).max(-1) / 4)
@@ -214,7 +215,8 @@ def watched(*arguments):
         seen.add((len(output.sharding.device_set), output.addressable_shards[0].data.shape[0]))
     return output
 attention.attend = watched
-mxlab.sweep({str(tiny)!r}, k="none,mxfp4:recent=2", weights="q4_0", method="both", context=64, chunks=8).to_netcdf({str(tmp_path / "r.nc")!r})
+results = mxlab.sweep({str(tiny)!r}, k="none,mxfp4:recent=2", weights="q4_0", method="both", context=64, chunks=8)
+results.to_netcdf({str(tmp_path / "r.nc")!r})
 assert seen == {{(4, 2)}}, seen
 """
     run(sys.executable, "-c", script, env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"})
