@@ -13,7 +13,8 @@ from tests import generated
 
 PAGES = [generated.ROOT / "README.md", *sorted((generated.ROOT / "docs").glob("*.md"))]
 # Each part may import those before it.
-LAYERS = "errors files bundle options formats recipes metrics checkpoints models text plans engine exports results plots tasks cli"
+LAYERS = "errors files bundle options formats recipes metrics checkpoints models text plans"
+LAYERS += " engine exports results plots tasks cli"
 
 
 def examples(page):

@@ -51,7 +51,7 @@ def test_every_jitted_function_lowers_at_full_precision(family, tiny, tmp_path, 
         return call
 
     for info in pkgutil.walk_packages(mxlab.__path__, "mxlab."):
-        if not info.name.endswith(("__main__", ".arrays", ".codec")):
+        if not info.name.endswith(("__main__", ".arrays", ".codec", ".pages")):
             module = importlib.import_module(info.name)
             for name, function in vars(module).items():
                 if isinstance(function, jax.stages.Wrapped):

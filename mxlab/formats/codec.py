@@ -64,7 +64,7 @@ def to_blocks(fmt: Format, x: Array, guide: Guide) -> Blocks:
 def _in_pieces(fmt: Format, function: Callable[[Blocks], Any], blocks: Blocks) -> Any:
     count, size = blocks.values.shape
     piece = max(SEARCH_PIECE // size, 1)
-    if not fmt.searches or count <= 2 * piece or jax.default_backend() != "cpu":
+    if not fmt.rereads or count <= 2 * piece or jax.default_backend() != "cpu":
         return function(blocks)
 
     def fill(index: Array, results: Any) -> Any:

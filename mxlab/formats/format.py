@@ -173,6 +173,11 @@ class Format:
     def searches(self) -> bool:
         return self.scale in SEARCH_RULES
 
+    @property
+    def rereads(self) -> bool:
+        """Whether the encoder rounds each value more than once."""
+        return self.searches or self.scale == "refit" or "grids" in self.fields
+
     def searching(self) -> "Format":
         """This format with a scale search, which importance weights need."""
         if self.searches:

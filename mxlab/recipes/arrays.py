@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from mxlab.errors import InputError
-from mxlab.formats import codec
+from mxlab.formats import codec, pages
 from mxlab.formats.geometry import Geometry
 from mxlab.formats.layouts import Layout
 from mxlab.options import MAX_SEED
@@ -35,7 +35,7 @@ def as_array(x: Any) -> Array:
     if isinstance(x, jax.Array):
         return x
     with np.errstate(over="ignore"):
-        return jax.device_put(x.astype(np.float32, copy=False))
+        return pages.to_device(x)
 
 
 def check_seed(seed: int) -> int:
@@ -100,7 +100,7 @@ def _pass_tangent(recipe: Recipe, axis: int, seed: int, primals: tuple, tangents
     return _straight_through(recipe, axis, seed, *primals), tangents[0].astype(jnp.float32)
 
 
-_fake_quantize = jax.jit(_straight_through, static_argnums=(0, 1, 2))
+_fake_quantize = pages.Jitted(_straight_through, static=3)
 
 
 def fake_quantize(
@@ -113,7 +113,7 @@ def fake_quantize(
     """
     array = as_array(x)
     parsed, axis, importance = fitted(parse_recipe(recipe), array.shape, axis, imatrix)
-    return _fake_quantize(parsed, axis, check_seed(seed), array, importance)
+    return _fake_quantize(array.shape, parsed, axis, check_seed(seed), array, importance)
 
 
 @jax.tree_util.register_dataclass
@@ -177,12 +177,16 @@ def quantize(x: ArrayLike, recipe: str, axis: int = -1, *, imatrix: ArrayLike | 
     return replace(_quantize(parsed, axis, check_seed(seed), array, importance), recipe=parsed)
 
 
-@jax.jit
-def dequantize(packed: Packed) -> Array:
-    """The float32 values of `packed`, with any rotation undone: what fake_quantize gives."""
+@pages.Jitted
+def _dequantize(packed: Packed) -> Array:
     y = codec.decode(packed.recipe.format, _encoded(packed), packed.geometry.shape)
     y = Change(packed.recipe.shaping.basis, packed.seed).leave(y)
     return jnp.moveaxis(y, -1, packed.axis).reshape(packed.shape)
+
+
+def dequantize(packed: Packed) -> Array:
+    """The float32 values of `packed`, with any rotation undone: what fake_quantize gives."""
+    return _dequantize(packed.shape, packed)
 
 
 def from_bytes(
@@ -202,7 +206,7 @@ def from_bytes(
     return jax.device_put(_packed(encoded, parsed, lengths, axis, check_seed(seed)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(pages.Jitted, static=3)
 def _hadamard(change: Change, axis: int, inverse: bool, x: Array) -> Array:
     last = _to_last(x, axis)
     return jnp.moveaxis(change.leave(last) if inverse else change.enter(last), -1, axis).reshape(x.shape)
@@ -221,4 +225,4 @@ def hadamard(
         raise InputError(f"a rotation's size must be positive, not {size}")
     basis = Basis(WHOLE if size is None else int(size), signs)
     basis.check(_moved_shape(array.shape, axis)[-1])
-    return _hadamard(Change(basis, check_seed(seed)), axis, inverse, array)
+    return _hadamard(array.shape, Change(basis, check_seed(seed)), axis, inverse, array)

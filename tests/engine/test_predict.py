@@ -54,7 +54,7 @@ def test_each_family_predicts(family, name):
     recipes = {"kv": "fine:recent=3", "q": "fine", "weights": "fine", "activations": "fine"}
     plans = [mxlab.plan(site, {"site": site, "recipe": recipe}) for site, recipe in recipes.items()]
     results = mxlab.sweep(folder, plan=plans, method="predict", **RUN)
-    # Errors this small seldom change a token's experts, which no gradient foresees; the median chunk has no such change.
+    # Errors this small seldom change a token's experts, which no gradient foresees, so the median chunk is spared.
     typical = mxlab.sweep(folder, plan=plans, **RUN)["kl_by_chunk"][1:].median("chunk")
     np.testing.assert_allclose(results["kl_predicted"][1:], typical, rtol=0.5)
     assert (results["prediction_in_range"][1:] == ("moe" not in name and name != "gpt_oss")).all()

@@ -143,3 +143,15 @@ def test_stochastic_rounding_is_seeded_and_unbiased(recipe):
 def test_refusals(call, message):
     with pytest.raises(mxlab.InputError, match=message):
         call()
+
+
+def test_large_arrays_take_huge_pages_to_the_same_bits():
+    x = np.tile(gaussian(8, 1024), (1024, 1))
+    for function in (
+        lambda x: mxlab.fake_quantize(x, "if4"),
+        lambda x: mxlab.dequantize(mxlab.quantize(x, "q4_0")),
+        mxlab.hadamard,
+    ):
+        assert_same_bits(function(x)[-8:], function(x[:8]))
+    assert_same_bits(jax.jit(lambda: mxlab.fake_quantize(x, "bf16"))()[:8], mxlab.fake_quantize(x[:8], "bf16"))
+    assert (jax.grad(lambda x: mxlab.fake_quantize(x, "bf16").sum())(x) == 1).all()
