@@ -53,7 +53,7 @@ class _Gathering(decoder.Block):
             values = values if kept is None else np.concatenate([kept, values])
             flat = values.reshape(len(values), -1)
             sizes = np.abs(flat).max(1), np.linalg.norm(flat, axis=1)
-            self.sums["extremes"][name] = values[np.unique([np.argsort(size)[-EXTREME_TOKENS:] for size in sizes])]
+            self.sums["extremes"][name] = values[np.concatenate([np.argsort(size)[-EXTREME_TOKENS:] for size in sizes])]
         if "moments" in self.kinds and name != "q":
             sums, (*totals, peak) = self.sums["moments"], np.asarray(_channel_sums(rows), np.float64)
             sums[f"{name}/count"] += count

@@ -15,7 +15,8 @@ from mxlab.models import decoder, stages
 from mxlab.models.model import Model
 from mxlab.text import scored_positions
 
-TOKEN_SLICE = 2048
+# With the vocabulary slice, this keeps a few arrays of logits within a CPU's cache.
+TOKEN_SLICE = 512
 
 
 class Output(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import mxlab
-from mxlab import text
+from mxlab import files, text
 from mxlab.engine.measure import Measurer
 from mxlab.engine.predict import Predictor
 from mxlab.engine.quantizers import Quantizers
@@ -154,6 +154,7 @@ class Bench:
     def claim_out(self, writes: Iterable[str] = ()) -> None:
         """Take the out folder, if there is one, and keep finished pieces there."""
         if self.out:
+            files.writable_folder(self.out)
             known = self.provenance()
             names = ("model_fingerprint", "token_hash", "context", "chunks", "seed", "dtype", "device")
             folder.claim(
