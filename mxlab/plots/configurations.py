@@ -83,7 +83,7 @@ def _frontier_panel(
         if "search_kl" in results and size in results["search_size"]:
             bits, losses = (results[name].sel(search_size=size).values for name in ("search_bits", "search_kl"))
             near = (np.abs(bits - x.iloc[-1]) <= 1) & (losses > 0)
-            (keys["best plans, predicted on calibration text"],) = ax.plot(bits[near], losses[near], ":", color=GREY)
+            (keys["best plans on calibration text"],) = ax.plot(bits[near], losses[near], ":", color=GREY)
         shown = rows.index if len(rows) * len(runs) <= labels.MOST_LABELS else front
         ranked += [(label not in front, label, x[label], kl[label]) for label in shown]
         corners = np.column_stack([x[front].repeat(2)[1:], np.log(kl[front].repeat(2)[:-1])])

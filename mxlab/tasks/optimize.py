@@ -28,7 +28,7 @@ from mxlab.tasks.choices import Choices, options_by_site
 from mxlab.tasks.publish import publish
 
 CHOICE_TOKENS, LONGEST_CHOICE_CONTEXT = 4096, 2048
-BASELINE_COUNT = 3
+BASELINE_COUNT, TRIES = 3, 3
 SIZE_COLUMNS = {"kv": "kv_bits", "weights": "weight_bits"}
 PLAN_NAME = "optimized"
 
@@ -57,7 +57,7 @@ def _choice_chunks(bench: Bench, holds_out: bool) -> np.ndarray:
     return chunks
 
 
-def _within_kl(choices: Choices, terms: Mapping[Step, Piece], limit: float) -> list[int]:
+def _within_kl(choices: Choices, terms: Mapping[Step, Piece], limit: float, insists: bool = True) -> list[int]:
     """The smallest plan for which the top of the prediction's interval is within the limit."""
     parts, aim = choices.parts(terms), limit
 
@@ -67,7 +67,7 @@ def _within_kl(choices: Choices, terms: Mapping[Step, Piece], limit: float) -> l
         return estimate.combined([terms[step] for step in steps if step]).high
 
     finest = [int(np.argmin(np.nan_to_num(part.kl, nan=math.inf))) for part in parts]
-    if not top(finest) <= limit:
+    if insists and not top(finest) <= limit:
         raise InputError(
             f"max_kl {limit:g} is out of reach: the least that these candidates can promise is {top(finest):.3g}"
         )
@@ -100,13 +100,15 @@ def _baselines(bench: Bench, budgets: Mapping[str, float], planned: Configuratio
     ]
 
 
-def _advice(options: OptimizeOptions, planned: Configuration, kl: float) -> str:
+def _advice(options: OptimizeOptions, planned: Configuration, kl: float, tightened: bool) -> str:
     lines = needs(planned.steps)
     if options.engine == "llama.cpp":
         types = {site: planned.columns[site].partition(":")[0] for site in "kv" if site in planned.columns}
         lines = [f"llama.cpp flags: -fa on -ctk {types['k']} -ctv {types['v']}"] if types else []
         if "weights" in planned.columns:
             lines.append(f"Write the weights with: mxlab export --model {options.model} --plan PLAN --out model.gguf")
+    if tightened:
+        lines.append("The first choice broke the limit on the evaluation text, so this plan was tightened to it.")
     if options.max_kl and not kl <= options.max_kl:
         lines.append(
             f"On the evaluation text KL is {figure(kl)}, over the limit: calibrate on text that is more like it."
@@ -136,15 +138,23 @@ def run(options: OptimizeOptions) -> xr.Dataset:
     picks = _within_kl(choices, terms, options.max_kl) if options.max_kl else allocation.within_bits(parts, budgets)
     if picks is None:
         raise InputError("every plan within the budget gives NaN or Inf; allow other candidates")
-    plan = Plan(PLAN_NAME, compact_rules(bench.architecture, choices.recipes(picks)), seed=options.seed)
-    planned = bench.planned(plan)
+    first_picks, aim = picks, options.max_kl or math.inf
+    for tries_left in reversed(range(TRIES)):
+        plan = Plan(PLAN_NAME, compact_rules(bench.architecture, choices.recipes(picks)), seed=options.seed)
+        planned = bench.planned(plan)
+        kl = float(next(bench.measurer.measure([planned], bench.chunks))["kl"].mean()) if options.max_kl else 0.0
+        if not (options.max_kl and kl > options.max_kl and tries_left):
+            break
+        # The evaluation text is harder than the calibration text, so aim lower by as much.
+        aim *= 0.9 * options.max_kl / kl
+        picks = _within_kl(choices, terms, aim, insists=False)
 
     attrs = {"verb": "optimize", "command": options.command("optimize")}
     results = evaluate.evaluate(bench, [*_baselines(bench, budgets, planned), planned], "measure", attrs)
     results.attrs["calibration_kl_predicted"] = sum(
         float(part.kl[pick]) for part, pick in zip(parts, picks, strict=True)
     )
-    results.attrs["needs"] = _advice(options, planned, float(results["kl_by_chunk"][-1].mean()))
+    results.attrs["needs"] = _advice(options, planned, kl, picks != first_picks)
     results.attrs["plan_rules"] = "\n".join(map(str, plan.rules))
     curves = np.array([allocation.trade_off([part for part in parts if part.budget == budget]) for budget in budgets])
     for index, name in enumerate(("search_bits", "search_kl")):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import mxlab
+from mxlab.engine import terms
 from mxlab.models import synthetic
 from mxlab.plans import allocation
 from tests.helpers import SMALL
@@ -83,6 +84,13 @@ def test_max_kl(tiny):
     )
     assert loose["kl"] <= 0.03 and tight["kl"] <= 0.002
     assert loose["kv_bits"] < tight["kv_bits"] < 8.5
+
+
+def test_max_kl_is_kept_on_text_that_is_harder_than_predicted(tiny, monkeypatch):
+    effects = terms._effects
+    monkeypatch.setattr(terms, "_effects", lambda *arguments: {name: x / 4 for name, x in effects(*arguments).items()})
+    results = mxlab.optimize(tiny, max_kl=0.004, candidates="q4_0,q5_0,q8_0", **RUN)
+    assert mxlab.table(results)["kl"].iloc[-1] <= 0.004 and "tightened" in results.attrs["needs"]
 
 
 def test_restrictions(tiny, tmp_path):
