@@ -30,7 +30,7 @@ def place(ax: Axes, labelled: Sequence[tuple[str, float, float]], obstacles: np.
         line = {"arrowstyle": "-", "color": GREY, "linewidth": 0.4, "shrinkA": 0, "shrinkB": 3}
         note = ax.annotate(plain(text, 34), (x, y), (0, 0), textcoords="offset points", fontsize=7.5, in_layout=False)
         # Text sets a little wider at some resolutions.
-        width, height = note.get_window_extent().size * [1.1, 1]
+        width, height = np.multiply(note.get_window_extent().size, [1.1, 1])
         note.remove()
         anchor = ax.transData.transform((x, y))
         for dx, dy in _OFFSETS:
