@@ -22,6 +22,11 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail any test that would be skipped")
 
 
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all-figures"):
+        items[:] = [item for item in items if not item.get_closest_marker("all_figures")]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("real") and not item.config.getoption("--real"):
         pytest.skip("downloads a model; pass --real")
@@ -54,7 +59,7 @@ def llama_cpp(request):
 @pytest.fixture(autouse=True, scope="module")
 def compilation(request, tmp_path_factory):
     """Small models spend their time compiling, here and in child processes. Exactness gets the usual compiler."""
-    exact = request.path.parent.name == "formats" or request.path.stem == "test_reference_figures"
+    exact = request.path.parent.name == "formats" or request.path.stem.endswith("_figures")
     run_folder = (
         tmp_path_factory.getbasetemp().parent
         if hasattr(request.config, "workerinput")

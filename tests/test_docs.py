@@ -23,7 +23,7 @@ def examples(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
 def test_examples(page, tiny, tmp_path, monkeypatch):
-    locate, names = source.locate, {}
+    locate, names = source.locate, {"__name__": "__main__"}
     monkeypatch.setattr(
         source, "locate", lambda name, check: tiny if name.startswith("HuggingFaceTB/") else locate(name, check)
     )

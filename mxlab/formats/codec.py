@@ -57,7 +57,7 @@ def to_blocks(fmt: Format, x: Array, guide: Guide) -> Blocks:
         importance = jnp.where(jnp.isfinite(guide.importance) & (guide.importance > 0), guide.importance, 0)
         weights = geometry.to_blocks(jnp.broadcast_to(fmt.scheme.weigh(x, importance), x.shape))
     if fmt.stochastic:
-        noise = jax.random.uniform(jax.random.key(0) if guide.key is None else guide.key, values.shape)
+        noise = jax.random.uniform(jax.random.key(0) if guide.key is None else guide.key, values.shape, jnp.float32)
     return Blocks(values, peak, tensor_scale, weights, noise)
 
 

@@ -1,13 +1,11 @@
-"""Comparing formats on the user's own tensors, a slab at a time."""
+"""Comparing formats on the user's own tensors."""
 
 import fnmatch
-import functools
 import itertools
 import json
-import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,40 +13,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from jax import Array
 
 import mxlab
-from mxlab import metrics, options
+from mxlab import options
 from mxlab.checkpoints import array_files
 from mxlab.checkpoints.array_files import Source
+from mxlab.engine import tensor_errors
 from mxlab.errors import InputError
-from mxlab.formats import codec, exact
 from mxlab.formats.custom import describe
-from mxlab.formats.geometry import Geometry
 from mxlab.recipes import arrays
-from mxlab.recipes.basis import WHOLE, Change
 from mxlab.recipes.parse import parse_recipe, user_entries
-from mxlab.recipes.recipe import Recipe
 from mxlab.results import folder
 from mxlab.results.schema import COMPARISON, FORMAT_VERSION
 from mxlab.tasks.publish import publish
 
 DEFAULT_FORMATS = ("mxfp4", "nvfp4", "rocmfp4", "q4_0", "mxfp6", "mxfp8", "q8_0")
-SLAB_VALUES, MOST_CHANNELS = 2**21, 2**16
-_SUMS = (
-    "signal",
-    "error",
-    "clipping",
-    "flush",
-    "rest",
-    "ideal",
-    "clipped",
-    "zeroed",
-    "nonfinite",
-    "crest",
-    "blocks",
-    "worst",
-)
 
 
 def _sources(data: Any) -> tuple[dict[str, Source], bool]:
@@ -72,104 +51,6 @@ def load_tensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     return {
         name: np.asarray(arrays.as_array(own.open()((slice(None),) * len(own.shape)))) for name, own in sources.items()
     }
-
-
-def _slabs(shape: tuple[int, ...], axis: int, recipe: Recipe, weighted: bool = False) -> Iterator[tuple[slice, ...]]:
-    """Indices of slabs that cut no block, tile or rotation."""
-    order = [*(other for other in range(len(shape)) if other != axis), axis]
-    geometry, basis = Geometry(recipe.format, tuple(shape[i] for i in order)), recipe.shaping.basis
-    whole_rows = basis.rotate == WHOLE or basis.signs or basis.interleaved or weighted
-    run = math.lcm(Geometry(recipe.format, (1, 1)).padded[-1], basis.rotate or 1)
-    whole_rows = whole_rows or (recipe.format.block is None and bool(recipe.format.fields))
-    units = [*[1] * len(shape), geometry.tile[0], shape[axis] if whole_rows else run][-len(shape) :]
-    steps, room = {}, SLAB_VALUES
-    for own, unit in zip(order[::-1], units[::-1], strict=True):
-        steps[own] = min(shape[own], max(room // unit, 1) * unit)
-        room = max(room // steps[own], 1)
-    return itertools.product(
-        *([slice(i, i + steps[own]) for i in range(0, length, steps[own])] for own, length in enumerate(shape))
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _entered_peak(change: Change, axis: int, x: Array) -> Array:
-    return exact.finite_peak(change.enter(jnp.moveaxis(x, axis, -1).astype(jnp.float32)))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _block_sums(recipe: Recipe, axis: int, seed: int, x: Array, guide: codec.Guide, unit: Array) -> Array:
-    """_SUMS for each block. Squares are of values times `unit`, so that they stay within float32."""
-    fmt, change, x = recipe.format, Change(recipe.shaping.basis, seed), jnp.moveaxis(x, axis, -1).astype(jnp.float32)
-    entered, geometry = change.enter(x), Geometry(recipe.format, x.shape)
-    blocks = codec.to_blocks(fmt, entered, guide)
-    levels, fields = codec.fit(fmt, blocks)
-    decoded = fmt.scheme.restore(fmt, levels, fields, blocks.tensor_scale)
-    real, values = geometry.to_blocks(jnp.ones(x.shape, bool)), blocks.values
-    ideal = (
-        geometry.to_blocks(codec.round_trip(fmt.scheme.with_exact_scales(fmt), entered, guide)) if fields else decoded
-    )
-    flushed = (decoded == 0) & (values != 0)
-    clipped, error = codec.clipped(fmt, blocks, fields, decoded) & ~flushed, ((decoded - values) * unit) ** 2
-    rest = ~clipped & ~flushed
-    terms = [(values * unit) ** 2, error, error * clipped, error * flushed, error * rest]
-    terms += [
-        jnp.where((ideal != 0) | (values == 0), ((ideal - values) * unit) ** 2, 0),
-        clipped,
-        flushed,
-        ~jnp.isfinite(decoded),
-    ]
-    sums = [jnp.where(real, term, 0).astype(jnp.float32).sum(-1) for term in terms]
-    used = sums[0] > 0
-    crest = jnp.where(used, blocks.peak[:, 0] * unit * jax.lax.rsqrt(sums[0] / real.sum(-1)), 0)
-    worst = exact.peak(geometry.to_blocks(change.leave(geometry.from_blocks(decoded)) - x))[:, 0]
-    return jnp.stack([*sums, crest, used, worst])
-
-
-def _figures(
-    source: Source, axis: int, recipe: Recipe, guide: codec.Guide, seed: int, read: Any, peak: float
-) -> dict[str, float]:
-    slabs, change = (
-        list(_slabs(source.shape, axis, recipe, guide.importance is not None)),
-        Change(recipe.shaping.basis, seed),
-    )
-    if recipe.format.tensor_scale:
-        guide = guide._replace(tensor_peak=max(_entered_peak(change, axis, read(index)) for index in slabs))
-    totals, worst = np.zeros(len(_SUMS) - 1), np.float32(0)
-    unit = np.float32(2.0 ** np.clip(-math.frexp(peak)[1], -126, 126))
-    for number, index in enumerate(slabs):
-        own = guide._replace(key=jax.random.fold_in(guide.key, number)) if number and guide.key is not None else guide
-        sums = np.asarray(_block_sums(recipe, axis, seed, read(index), own, unit))
-        totals, worst = totals + sums[:-1].sum(1, dtype=np.float64), np.maximum(worst, sums[-1].max())
-    total, count = dict(zip(_SUMS, totals, strict=False)), math.prod(source.shape)
-    moved = (*np.delete(source.shape, axis).tolist(), source.shape[axis])
-    grid = np.minimum(total["rest"], total["ideal"])
-    causes = {"clipping": total["clipping"], "flush": total["flush"], "scale": total["rest"] - grid, "grid": grid}
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return {
-            "bits": Geometry(recipe.format, moved).stored_bits / count,
-            "sqnr": float(metrics.decibels(total["signal"], total["error"])),
-            "nmse": total["error"] / total["signal"],
-            "max_error": float(worst),
-            "crest": total["crest"] / total["blocks"],
-            **{f"error_{cause}": part / (total["error"] or 1) for cause, part in causes.items()},
-            "clipped": total["clipped"] / count,
-            "zeroed": total["zeroed"] / count,
-            "nonfinite": total["nonfinite"],
-        }
-
-
-def _channels(source: Source, axis: int, read: Any) -> tuple[np.ndarray, float]:
-    """Each channel's RMS, and the greatest finite magnitude. Each head has channels of its own."""
-    has_heads = len(source.shape) == 4 and axis == 3 and math.prod(source.shape[2:]) <= MOST_CHANNELS
-    kept = (2, 3) if has_heads else (axis,) * (source.shape[axis] <= MOST_CHANNELS)
-    squares, peak = np.zeros([source.shape[own] for own in kept]), 0.0
-    for index in _slabs(source.shape, axis, parse_recipe("none")):
-        x = np.asarray(read(index), np.float32)
-        peak = max(peak, float(np.abs(x).max(initial=0, where=np.isfinite(x))))
-        squares[tuple(index[own] for own in kept)] += np.square(x, dtype=np.float64).sum(
-            tuple(set(range(x.ndim)) - set(kept))
-        )
-    return np.sqrt(squares.reshape(-1) * squares.size / math.prod(source.shape))[: squares.size * bool(kept)], peak
 
 
 def _chosen(sources: dict[str, Source], patterns: Sequence[str]) -> dict[str, Source]:
@@ -230,15 +111,15 @@ def compare(
         folder.claim(Path(out).expanduser(), {"task": "compare"})
     figures, channels = [], []
     for name, source in sources.items():
-        read, own_axis = functools.lru_cache(1)(functools.partial(_read, source.open())), axis % len(source.shape)
-
-        def slab(index: tuple[slice, ...], read: Any = read) -> Array:
-            return read(tuple((part.start, part.stop) for part in index))
-
-        rms, peak = _channels(source, own_axis, slab)
+        slab, own_axis = tensor_errors.reader(source), axis % len(source.shape)
+        rms, peak = tensor_errors.channels(source, own_axis, slab)
         channels.append(rms)
         for recipe, _, importance in (prepared[name, text] for text in texts):
-            figures.append(_figures(source, own_axis, recipe, arrays.guide(recipe, seed, importance), seed, slab, peak))
+            figures.append(
+                tensor_errors.figures(
+                    source, own_axis, recipe, arrays.guide(recipe, seed, importance), seed, slab, peak
+                )
+            )
     results = _dataset(list(sources), texts, figures, channels)
     definitions = json.dumps({recipe.text: describe(recipe) for recipe in recipes})
     results.attrs = {"format_version": FORMAT_VERSION, "mxlab_version": mxlab.__version__, "axis": axis, "seed": seed}
@@ -250,10 +131,6 @@ def compare(
     if out:
         publish(Path(out).expanduser(), results)
     return results
-
-
-def _read(reader: Any, spans: tuple[tuple[int, int], ...]) -> Array:
-    return arrays.as_array(reader(tuple(slice(*span) for span in spans)))
 
 
 def _dataset(

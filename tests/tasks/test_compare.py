@@ -85,7 +85,7 @@ def test_slabs_give_the_whole_tensor_s_figures(monkeypatch, shape, axis):
         weight_like(*shape),
         ["nvfp4:block=16x16", "mxfp4:block=24:rotate=32", "fp8", "int8", "q4_0:rotate=32:signs"],
     )
-    monkeypatch.setattr("mxlab.tasks.compare.SLAB_VALUES", 3000)
+    monkeypatch.setattr("mxlab.engine.tensor_errors.SLAB_VALUES", 3000)
     expected = [nmse(x, mxlab.fake_quantize(x, recipe, axis)) for recipe in recipes]
     np.testing.assert_allclose(mxlab.compare(x, recipes, axis)["nmse"], expected, rtol=1e-4)
 

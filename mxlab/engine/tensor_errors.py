@@ -1,0 +1,146 @@
+"""A recipe's error on one tensor, by cause, a slab at a time."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mxlab import metrics
+from mxlab.checkpoints.array_files import Source
+from mxlab.formats import codec, exact
+from mxlab.formats.geometry import Geometry
+from mxlab.recipes import arrays
+from mxlab.recipes.basis import WHOLE, Change
+from mxlab.recipes.parse import parse_recipe
+from mxlab.recipes.recipe import Recipe
+
+SLAB_VALUES, MOST_CHANNELS = 2**21, 2**16
+_SUMS = (
+    "signal",
+    "error",
+    "clipping",
+    "flush",
+    "rest",
+    "ideal",
+    "clipped",
+    "zeroed",
+    "nonfinite",
+    "crest",
+    "blocks",
+    "worst",
+)
+
+
+def reader(source: Source) -> Callable[[tuple[slice, ...]], Array]:
+    """Reads slabs onto the device. It keeps the last, so a small tensor is read once for all recipes."""
+    read = source.open()
+
+    @functools.lru_cache(maxsize=1)
+    def by_spans(spans: tuple[tuple[int, int], ...]) -> Array:
+        return arrays.as_array(read(tuple(slice(*span) for span in spans)))
+
+    return lambda index: by_spans(tuple((part.start, part.stop) for part in index))
+
+
+def _slabs(shape: tuple[int, ...], axis: int, recipe: Recipe, weighted: bool = False) -> Iterator[tuple[slice, ...]]:
+    """Indices of slabs that cut no block, tile or rotation."""
+    order = [*(other for other in range(len(shape)) if other != axis), axis]
+    geometry, basis = Geometry(recipe.format, tuple(shape[i] for i in order)), recipe.shaping.basis
+    whole_rows = basis.rotate == WHOLE or basis.signs or basis.interleaved or weighted
+    run = math.lcm(Geometry(recipe.format, (1, 1)).padded[-1], basis.rotate or 1)
+    whole_rows = whole_rows or (recipe.format.block is None and bool(recipe.format.fields))
+    units = [*[1] * len(shape), geometry.tile[0], shape[axis] if whole_rows else run][-len(shape) :]
+    steps, room = {}, SLAB_VALUES
+    for own, unit in zip(order[::-1], units[::-1], strict=True):
+        steps[own] = min(shape[own], max(room // unit, 1) * unit)
+        room = max(room // steps[own], 1)
+    return itertools.product(
+        *([slice(i, i + steps[own]) for i in range(0, length, steps[own])] for own, length in enumerate(shape))
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _entered_peak(change: Change, axis: int, x: Array) -> Array:
+    return exact.finite_peak(change.enter(jnp.moveaxis(x, axis, -1).astype(jnp.float32)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _block_sums(recipe: Recipe, axis: int, seed: int, x: Array, guide: codec.Guide, unit: Array) -> Array:
+    """_SUMS for each block. Squares are of values times `unit`, so that they stay within float32."""
+    fmt, change, x = recipe.format, Change(recipe.shaping.basis, seed), jnp.moveaxis(x, axis, -1).astype(jnp.float32)
+    entered, geometry = change.enter(x), Geometry(recipe.format, x.shape)
+    blocks = codec.to_blocks(fmt, entered, guide)
+    levels, fields = codec.fit(fmt, blocks)
+    decoded = fmt.scheme.restore(fmt, levels, fields, blocks.tensor_scale)
+    real, values = geometry.to_blocks(jnp.ones(x.shape, bool)), blocks.values
+    ideal = (
+        geometry.to_blocks(codec.round_trip(fmt.scheme.with_exact_scales(fmt), entered, guide)) if fields else decoded
+    )
+    flushed = (decoded == 0) & (values != 0)
+    clipped, error = codec.clipped(fmt, blocks, fields, decoded) & ~flushed, ((decoded - values) * unit) ** 2
+    rest = ~clipped & ~flushed
+    terms = [(values * unit) ** 2, error, error * clipped, error * flushed, error * rest]
+    terms += [
+        jnp.where((ideal != 0) | (values == 0), ((ideal - values) * unit) ** 2, 0),
+        clipped,
+        flushed,
+        ~jnp.isfinite(decoded),
+    ]
+    sums = [jnp.where(real, term, 0).astype(jnp.float32).sum(-1) for term in terms]
+    used = sums[0] > 0
+    crest = jnp.where(used, blocks.peak[:, 0] * unit * jax.lax.rsqrt(sums[0] / real.sum(-1)), 0)
+    worst = exact.peak(geometry.to_blocks(change.leave(geometry.from_blocks(decoded)) - x))[:, 0]
+    return jnp.stack([*sums, crest, used, worst])
+
+
+def figures(
+    source: Source, axis: int, recipe: Recipe, guide: codec.Guide, seed: int, read: Any, peak: float
+) -> dict[str, float]:
+    slabs, change = (
+        list(_slabs(source.shape, axis, recipe, guide.importance is not None)),
+        Change(recipe.shaping.basis, seed),
+    )
+    if recipe.format.tensor_scale:
+        guide = guide._replace(tensor_peak=max(_entered_peak(change, axis, read(index)) for index in slabs))
+    totals, worst = np.zeros(len(_SUMS) - 1), np.float32(0)
+    unit = np.float32(2.0 ** np.clip(-math.frexp(peak)[1], -126, 126))
+    for number, index in enumerate(slabs):
+        own = guide._replace(key=jax.random.fold_in(guide.key, number)) if number and guide.key is not None else guide
+        sums = np.asarray(_block_sums(recipe, axis, seed, read(index), own, unit))
+        totals, worst = totals + sums[:-1].sum(1, dtype=np.float64), np.maximum(worst, sums[-1].max())
+    total, count = dict(zip(_SUMS, totals, strict=False)), math.prod(source.shape)
+    moved = (*np.delete(source.shape, axis).tolist(), source.shape[axis])
+    grid = np.minimum(total["rest"], total["ideal"])
+    causes = {"clipping": total["clipping"], "flush": total["flush"], "scale": total["rest"] - grid, "grid": grid}
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return {
+            "bits": Geometry(recipe.format, moved).stored_bits / count,
+            "sqnr": float(metrics.decibels(total["signal"], total["error"])),
+            "nmse": total["error"] / total["signal"],
+            "max_error": float(worst),
+            "crest": total["crest"] / total["blocks"],
+            **{f"error_{cause}": part / (total["error"] or 1) for cause, part in causes.items()},
+            "clipped": total["clipped"] / count,
+            "zeroed": total["zeroed"] / count,
+            "nonfinite": total["nonfinite"],
+        }
+
+
+def channels(source: Source, axis: int, read: Any) -> tuple[np.ndarray, float]:
+    """Each channel's RMS, and the greatest finite magnitude. Each head has channels of its own."""
+    has_heads = len(source.shape) == 4 and axis == 3 and math.prod(source.shape[2:]) <= MOST_CHANNELS
+    kept = (2, 3) if has_heads else (axis,) * (source.shape[axis] <= MOST_CHANNELS)
+    squares, peak = np.zeros([source.shape[own] for own in kept]), 0.0
+    for index in _slabs(source.shape, axis, parse_recipe("none")):
+        x = np.asarray(read(index), np.float32)
+        peak = max(peak, float(np.abs(x).max(initial=0, where=np.isfinite(x))))
+        squares[tuple(index[own] for own in kept)] += np.square(x, dtype=np.float64).sum(
+            tuple(set(range(x.ndim)) - set(kept))
+        )
+    return np.sqrt(squares.reshape(-1) * squares.size / math.prod(source.shape))[: squares.size * bool(kept)], peak
