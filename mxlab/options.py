@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -49,6 +50,7 @@ def checked(
     if kind == "paths":
         return tuple(item if hasattr(item, "rules") else _text(name, item) for item in _several(value))
     if kind in ("whole", "number"):
+        value = float(value) if isinstance(value, str) and re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", value) else value
         if isinstance(value, bool) or not isinstance(value, SupportsFloat) or not math.isfinite(value):
             raise InputError(f"{name} must be a number, not {value!r}")
         if kind == "whole" and not (float(value).is_integer() and least <= float(value) <= most):

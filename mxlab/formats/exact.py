@@ -20,6 +20,8 @@ FRACTION = 0x007FFFFF
 INFINITY = 0x7F800000
 NAN = 0x7FC00000
 UNROLLED_SUM = 32
+# Below this size a fence costs more to compile than it saves.
+FENCED_SIZE = 2**15
 
 
 def to_bits(x: ArrayLike) -> Array:
@@ -143,7 +145,7 @@ def fenced(function: Callable[..., Any], *operands: Any) -> Any:
     doesn't look through a branch, and can't tell that this one is always taken.
     """
     first = jax.tree.leaves(operands)[0]
-    if jax.default_backend() != "cpu" or not first.size:
+    if jax.default_backend() != "cpu" or first.size < FENCED_SIZE:
         return function(*operands)
     traced = jax.jit(function)
     blank = functools.partial(

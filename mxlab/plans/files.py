@@ -16,7 +16,7 @@ from mxlab.formats import custom
 from mxlab.formats.catalogue import Entry
 from mxlab.models.architecture import Architecture
 from mxlab.models.model import Model
-from mxlab.options import MAX_SEED, SITES
+from mxlab.options import MAX_SEED, checked, SITES
 from mxlab.plans.rules import Calibrated, Plan, Rule, Slot, layer_text, slots
 from mxlab.recipes.parse import parse_recipe, user_entry
 from mxlab.recipes.recipe import Recipe
@@ -82,16 +82,14 @@ def open_plan(file: str | os.PathLike[str], formats: Mapping[str, Entry] | None 
     path, formats = path / FILE_NAME if path.is_dir() else path, formats or {}
     content = files.read_toml(path)
     try:
-        if content.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+        if str(content.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
             raise InputError(f"it has format version {content['version']!r}, and this mxlab reads {FORMAT_VERSION}")
         for key in content:
             if key not in _KEYS:
                 raise unknown("key", key, _KEYS)
         if not content.get("rule"):
             raise InputError("it has no [[rule]]")
-        seed = content.get("seed")
-        if seed is not None and not (type(seed) is int and 0 <= seed <= MAX_SEED):
-            raise InputError(f"seed must be a whole number from 0 to {MAX_SEED}")
+        seed = checked("seed", content["seed"], "whole", most=MAX_SEED) if "seed" in content else None
         own = custom.definitions(content.get("formats", {}))
         if any(custom.names_script(definition.get("scale")) for definition in own.values()):
             raise InputError("a plan never runs code; define a format with a scale function in the sweep file")

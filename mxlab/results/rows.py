@@ -13,6 +13,8 @@ from mxlab.results.schema import NONE, SUMMARIES
 
 SIZES = {"kv_bits": ("k", "v"), "weight_bits": ("weights",), "activation_bits": ("activations",)}
 BASELINE = "baseline"
+# Sizes that differ by less, as by a tensor scale, count as one size.
+SIZE_DECIMALS = 3
 
 
 def table(results: xr.Dataset) -> pd.DataFrame:
@@ -45,7 +47,7 @@ def best_kl(rows: pd.DataFrame) -> pd.Series:
 
 def pareto(sizes: np.ndarray, losses: np.ndarray) -> list[int]:
     """The points that nothing at most as large, in each column of `sizes`, beats. By rising loss."""
-    sizes = np.round(np.asarray(sizes, float).reshape(len(losses), -1), 9)
+    sizes = np.round(np.asarray(sizes, float).reshape(len(losses), -1), SIZE_DECIMALS)
     front: list[int] = []
     for index in np.lexsort((*sizes.T, losses)):
         if np.isfinite(losses[index]) and not (sizes[front] <= sizes[index]).all(1).any():
@@ -88,7 +90,12 @@ def choices(results: xr.Dataset, size: str) -> list[Choice]:
     rows = rows[rows["kl"].notna()] if rows["kl"].notna().any() else rows
     kl, found = best_kl(rows), []
     for label in rows.index[pareto(rows[size].to_numpy(), kl.to_numpy())[::-1]]:
-        rivals = kl[(rows[size] <= rows[size][label] + 1e-9) & kl.notna()].drop(label).nsmallest(20).index
+        rivals = (
+            kl[(rows[size].round(SIZE_DECIMALS) <= round(rows[size][label], SIZE_DECIMALS)) & kl.notna()]
+            .drop(label)
+            .nsmallest(20)
+            .index
+        )
         ties = [rival for rival in rivals if within_noise(results, rows, label, rival)]
         found.append(Choice(label, rows[size][label], kl[label], bool(np.isfinite(rows["kl"][label])), ties))
     return found
