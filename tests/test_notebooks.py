@@ -17,7 +17,9 @@ def test_it_runs_and_is_stored_without_outputs(path, tiny, tmp_path):
     assert not any(cell.outputs or cell.execution_count for cell in code)
     assert code[0].source.startswith("MODEL = ") and "\nTEXT = " in code[0].source
     if not path.name.startswith(ON_THE_CAPTURE):
-        code[0].source += f"\nMODEL, RUN = {str(tiny)!r}, dict(chunks=2, context=64)"
+        code[
+            0
+        ].source += f"\nMODEL, RUN = {str(tiny)!r}, dict(chunks=2, context=64)\nSEARCH = dict(calibration_chunks=1)"
     code[0].source += "\nFORMATS = ['mxfp4', 'q4_0']"
     nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     shown = {kind for cell in code for output in cell.outputs for kind in output.get("data", ())}

@@ -1,6 +1,6 @@
 """Perplexity and KL on WikiText-2, against figures from transformers with torchao, llama.cpp and the ROCmFPX fork.
 
-The cases with `--real` alone stand for each kind; `--all-figures` adds the rest, which takes ten minutes more.
+The cases with `--real` alone stand for each kind; `--all-figures` adds the rest, which takes five minutes more.
 """
 
 import pytest
@@ -25,12 +25,12 @@ def rotated_k(name):
 
 
 MAIN = [
-    ({"kv": "mxfp4"}, 19.1565, 0.12460, COARSE),
-    (rotated_k("mxfp8"), 16.9558, 0.00345, FINE),
     ({"weights": "nvfp4"}, 20.5783, 0.18830, WEIGHTS),
     (llama_cpp("q4_0", "q4_0", True), 17.2544, 0.02928, ITS_COARSE),
 ]
 OTHERS = [
+    (rotated_k("mxfp8"), 16.9558, 0.00345, FINE),
+    ({"kv": "mxfp4"}, 19.1565, 0.12460, COARSE),
     ({"kv": "mxfp8"}, 17.0328, 0.00778, FINE),
     ({"kv": "mxfp6_e2m3"}, 17.0158, 0.00541, FINE),
     ({"kv": "nvfp4"}, 17.7699, 0.05747, COARSE),

@@ -183,7 +183,7 @@ CATALOGUE: dict[str, Entry] = {
     "mxfp8_plus": Entry(replace(_mx(E4M3), scheme=PreciseMaximum()), "arXiv 2510.14557", _PLAIN),
     "amxfp4": Entry(Format(E2M1, 32, E5M2, "absmax", ScalePerSign()), "aiha-lab/MX-QLLM", _PUBLISHED),
     "mxfp4_macro": Entry(Format(E2M1, 128, E8M0, "absmax", MacroBlock(16)), "arXiv 2603.08713", _PUBLISHED),
-    "fp4_ue4m3": Entry(Format(E2M1, 16, UE4M3, "absmax", Scaled()), "arXiv 2601.19026", _PUBLISHED),
+    "fp4_ue4m3": Entry(Format(E2M1, 16, E4M3, "absmax", Scaled()), "arXiv 2601.19026", _PUBLISHED),
     "fp4_ue5m3": Entry(Format(E2M1, 16, UE5M3, "absmax", Scaled()), "AMD Quark", _PUBLISHED),
     "mx4": _shared_microexponents(2),
     "mx6": _shared_microexponents(4),

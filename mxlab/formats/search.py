@@ -100,17 +100,17 @@ def moments(blocks: Blocks, levels: Array) -> tuple[Array, Array]:
 def least_squares_scale(
     fmt: Format, blocks: Blocks, first_multiplier: Array, aims: Sequence[float], peak: Array
 ) -> Array:
-    """The best unrounded scale. Each trial rounds with `peak` on one of `aims`, then refits the scale."""
+    """The best unrounded scale. Each trial rounds, first as given and then with `peak` on each aim, and refits."""
 
-    def consider(best: tuple[Array, Array], multiplier: Array) -> tuple[tuple[Array, Array], None]:
+    def consider(best: tuple[Array, Array], aim: Array) -> tuple[tuple[Array, Array], None]:
+        multiplier = jnp.where(aim == 0, first_multiplier, exact.reciprocal(peak, aim))
         products, squares = moments(blocks, fmt.element.round(blocks.values * multiplier, fmt.ties))
         scale = exact.reciprocal(squares, products)
         wins = (squares > 0) & (products * products > best[1] * squares)
         return (jnp.where(wins, scale, best[0]), jnp.where(wins, scale * products, best[1])), None
 
-    trials = exact.reciprocal(peak, jnp.asarray(aims, jnp.float32)[:, None, None])
     nothing = (exact.reciprocal(first_multiplier), jnp.full_like(peak, -1.0))
-    return lax.scan(consider, nothing, jnp.concatenate([first_multiplier[None], trials]))[0][0]
+    return lax.scan(consider, nothing, jnp.asarray([0, *aims], jnp.float32))[0][0]
 
 
 def trial_aims(grid: Grid, signed: bool) -> list[float]:

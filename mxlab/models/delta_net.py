@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from mxlab.models.architecture import DeltaNet
@@ -16,6 +17,19 @@ def _unit(x: Array) -> Array:
     return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
 
 
+def _unit_lower_inverse(below: Array) -> Array:
+    """The inverse of I plus the part of `below` under its diagonal, by merging ever larger blocks.
+
+    jaxlib's batched triangular solve can deadlock a CPU with few cores when two run at once.
+    """
+    inverse, index = jnp.broadcast_to(jnp.eye(SPAN, dtype=below.dtype), below.shape), np.arange(SPAN)
+    for size in 2 ** np.arange(SPAN.bit_length() - 1):
+        block = index // size
+        corners = (block[:, None] == block + 1) & (block % 2 == 0)
+        inverse -= _matmul(_matmul(inverse, below * corners), inverse)
+    return inverse
+
+
 @jax.checkpoint
 def _advance(state: Array, span: tuple[Array, ...]) -> tuple[Array, Array]:
     """Per token: state ← decay·state, then state += k ⊗ rate·(v − k·state), and the output is q·state."""
@@ -26,7 +40,7 @@ def _advance(state: Array, span: tuple[Array, ...]) -> tuple[Array, Array]:
     # The span's writes depend on each other through a unit lower triangular system.
     overlaps = _matmul(rate * k, k.mT) * decay
     wanted = rate * (v - _matmul(k * jnp.exp(fallen), state))
-    writes = jax.scipy.linalg.solve_triangular(overlaps, wanted, lower=True, unit_diagonal=True)
+    writes = _matmul(_unit_lower_inverse(overlaps), wanted)
     output = _matmul(q * jnp.exp(fallen), state) + _matmul(_matmul(q, k.mT) * decay, writes)
     last = fallen[..., -1:, :]
     return state * jnp.exp(last) + _matmul((k * jnp.exp(last - fallen)).mT, writes), output

@@ -1,6 +1,7 @@
 """A Llama checkpoint of any shape with random weights, for checks and benchmarks that have no network."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ SMALL = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
+# A larger tensor repeats its values, at a period that no row length shares.
+FRESH_VALUES = 2**21 - 9
 SHARD_BYTES = 2**30
 
 
@@ -45,7 +48,7 @@ def write_checkpoint(folder: Path, seed: int = 0, **settings: Any) -> Path:
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     shapes, shard, files = families.from_config(config).tensors(), dict[str, np.ndarray](), dict[str, str]()
     for number, (name, shape) in enumerate(shapes.items(), 1):
-        values: np.ndarray = random.standard_normal(shape, np.float32)
+        values: np.ndarray = np.resize(random.standard_normal(min(math.prod(shape), FRESH_VALUES), np.float32), shape)
         values = values * np.float32(shape[1] ** -0.5) if len(shape) == 2 else 1 + values / 4
         shard[name if name == HEAD else f"model.{name}"] = values.astype(ml_dtypes.bfloat16)
         if number == len(shapes) or sum(array.nbytes for array in shard.values()) > SHARD_BYTES:

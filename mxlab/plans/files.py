@@ -16,7 +16,7 @@ from mxlab.formats import custom
 from mxlab.formats.catalogue import Entry
 from mxlab.models.architecture import Architecture
 from mxlab.models.model import Model
-from mxlab.options import MAX_SEED, checked, SITES
+from mxlab.options import MAX_SEED, SITES, checked
 from mxlab.plans.rules import Calibrated, Plan, Rule, Slot, layer_text, slots
 from mxlab.recipes.parse import parse_recipe, user_entry
 from mxlab.recipes.recipe import Recipe
