@@ -169,8 +169,8 @@ def _backwards(
         if "q" not in sites:
             trace.gradients.pop("q", None)
         if block.layer.attention and not block.layer.cache:
-            trace.values |= {"k": state.lent[block.architecture.cache_layer(block.index)].k}
-            trace.values |= {"v": state.lent[block.architecture.cache_layer(block.index)].v}
+            borrowed = state.lent[block.architecture.cache_layer(block.index)]
+            trace.values |= {"k": borrowed.k, "v": borrowed.v}
         del block.trace
         yield trace
         del trace
