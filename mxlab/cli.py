@@ -18,6 +18,7 @@ import mxlab
 from mxlab import files, options
 from mxlab.bundle import bundled
 from mxlab.errors import InputError
+from mxlab.strings import aligned
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 _TYPES: dict[str, Any] = {"words": list[str], "paths": list[str], "whole": int, "number": float, "flag": bool}
@@ -156,9 +157,7 @@ def plot(
 def formats() -> None:
     """List the built-in formats."""
     with bundled("data/formats.csv").open(encoding="utf-8") as file:
-        lines = [line[:-1] for line in csv.reader(file)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    print("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+        print(aligned(line[:-1] for line in csv.reader(file)))
 
 
 @app.command()

@@ -1,6 +1,7 @@
-"""Writing files whole or not at all, and reading TOML."""
+"""Writing files whole or not at all, hashing them, and reading TOML."""
 
 import contextlib
+import hashlib
 import shutil
 import tomllib
 import uuid
@@ -11,6 +12,8 @@ from typing import Any
 from mxlab.errors import InputError
 
 PARTIAL = ".partial-"
+# What `optimize` leaves in its folder.
+PLAN, PLAN_TABLES = "plan.toml", "plan.safetensors"
 
 
 @contextlib.contextmanager
@@ -42,6 +45,11 @@ def new_file(path: str | Path) -> Path:
         raise InputError(f"{path} exists already; remove it or give another name")
     writable_folder(path.parent)
     return path
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from tqdm.auto import tqdm
 
+from mxlab import files
 from mxlab.checkpoints import safetensors_files
 from mxlab.errors import InputError
 
@@ -62,14 +63,11 @@ def revision(folder: Path) -> str:
     return folder.name if folder.parent.name == "snapshots" else ""
 
 
-def content_hash(files: Iterable[Path]) -> str:
-    digests = []
-    for file in files:
-        blob = file.resolve()
-        # The hub's cache names a large file by its SHA-256 already.
-        if blob.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", blob.name):
-            digests.append(blob.name)
-        else:
-            with file.open("rb") as stream:
-                digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
-    return hashlib.sha256(" ".join(digests).encode()).hexdigest()
+def _file_hash(path: Path) -> str:
+    blob = path.resolve()
+    # The hub's cache names a large file by its SHA-256 already.
+    return blob.name if blob.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", blob.name) else files.sha256(path)
+
+
+def content_hash(paths: Iterable[Path]) -> str:
+    return hashlib.sha256(" ".join(map(_file_hash, paths)).encode()).hexdigest()

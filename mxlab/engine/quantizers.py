@@ -187,18 +187,9 @@ class Quantizers:
             x = self.table_rows(step)(first, min(-(-stop // tall) * tall, self.architecture.vocabulary))
             y, losses = codec.inspect(step.recipe.format, change.enter(x), self.table_guide(step, first))
             own = slice(start - first, stop - first)
-            return Quantized(
-                change.leave(y[own]),
-                metrics.tally(
-                    x[own],
-                    change.leave(y[own]),
-                    losses[
-                        :,
-                        : -(-(stop - first) // tall)
-                        if stop == self.architecture.vocabulary
-                        else (stop - first) // tall,
-                    ],
-                ),
-            )
+            values = change.leave(y[own])
+            # A tile that reaches into the next slice counts there.
+            counted = losses if stop == self.architecture.vocabulary else losses[:, : own.stop // tall]
+            return Quantized(values, metrics.tally(x[own], values, counted))
 
         return self._decoded.get((step, start), make)

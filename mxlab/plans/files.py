@@ -1,6 +1,5 @@
 """Plan files: TOML rules, with the calibration tokens and tables in a safetensors file beside them."""
 
-import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Mapping
@@ -22,7 +21,7 @@ from mxlab.recipes.parse import parse_recipe, user_entry
 from mxlab.recipes.recipe import Recipe
 
 FORMAT_VERSION = 1
-FILE_NAME, TOKENS = "plan.toml", "calibration_tokens"
+TOKENS = "calibration_tokens"
 _KEYS = ("version", "model", "model_fingerprint", "seed", "tables", "tables_sha256", "formats", "rule")
 _RULE_KEYS = ("site", "recipe", "layers", "attention", "tensors")
 _HEADER = "# Rules apply in order, and a later one overrides an earlier one. Run with: mxlab sweep --plan FILE\n"
@@ -59,11 +58,6 @@ def plan_of(name: str, rules: Any, formats: Mapping[str, Entry] | None = None) -
     return Plan(name, tuple(rule for given in listed for rule in _rules(given, formats or {})))
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
 def _calibrated(path: Path, content: Mapping[str, Any]) -> Calibrated:
     if not path.is_file():
         raise InputError(f"its tables file {path} is missing")
@@ -71,7 +65,7 @@ def _calibrated(path: Path, content: Mapping[str, Any]) -> Calibrated:
     made_for = safetensors_files.metadata(path).get("model_fingerprint")
     if not made_for or TOKENS not in tables:
         raise InputError(f"{path} doesn't hold a plan's tables")
-    if content.get("tables_sha256", _sha256(path)) != _sha256(path):
+    if "tables_sha256" in content and content["tables_sha256"] != files.sha256(path):
         raise InputError(f"{path} is damaged, or belongs to another plan")
     return Calibrated(tables.pop(TOKENS), tables, made_for)
 
@@ -79,7 +73,7 @@ def _calibrated(path: Path, content: Mapping[str, Any]) -> Calibrated:
 def open_plan(file: str | os.PathLike[str], formats: Mapping[str, Entry] | None = None) -> Plan:
     """The plan in a file, or in the folder that `optimize` wrote."""
     path = Path(file).expanduser()
-    path, formats = path / FILE_NAME if path.is_dir() else path, formats or {}
+    path, formats = path / files.PLAN if path.is_dir() else path, formats or {}
     content = files.read_toml(path)
     try:
         if str(content.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
@@ -118,15 +112,15 @@ def compact_rules(architecture: Architecture, chosen: Mapping[Slot, Recipe]) -> 
     return tuple(rules)
 
 
-def write_plan(path: Path, plan: Plan, model: Model, formats: Mapping[str, Entry]) -> None:
+def write_plan(folder: Path, plan: Plan, model: Model, formats: Mapping[str, Entry]) -> None:
     content: dict[str, Any] = {"version": FORMAT_VERSION, "model": model.name, "model_fingerprint": model.fingerprint}
     content["seed"] = plan.seed or 0
     if plan.calibrated:
-        tables = path.with_suffix(".safetensors")
+        tables = folder / files.PLAN_TABLES
         with files.replacing(tables) as temporary:
             arrays = {TOKENS: plan.calibrated.tokens, **plan.calibrated.tables}
             safetensors_files.write_file(temporary, arrays, {"model_fingerprint": model.fingerprint})
-        content |= {"tables": tables.name, "tables_sha256": _sha256(tables)}
+        content |= {"tables": tables.name, "tables_sha256": files.sha256(tables)}
     used = {rule.recipe.text.partition(":")[0] for rule in plan.rules} & set(formats)
     # A scale function can't be stored, so such a format has to be defined wherever the plan runs.
     storable = {
@@ -138,5 +132,5 @@ def write_plan(path: Path, plan: Plan, model: Model, formats: Mapping[str, Entry
         parts.append(
             {"site": rule.site, **{key: text for key, text in where.items() if text}, "recipe": rule.recipe.text}
         )
-    with files.replacing(path) as temporary:
+    with files.replacing(folder / files.PLAN) as temporary:
         temporary.write_text(_HEADER + "\n[[rule]]\n".join(map(tomli_w.dumps, parts)), "utf-8")

@@ -1,6 +1,5 @@
 """Plans as ordered rules, and the places in a model that a rule matches."""
 
-import fnmatch
 import functools
 import re
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from mxlab.errors import InputError, unknown
 from mxlab.models.architecture import Architecture
 from mxlab.options import SITES
 from mxlab.recipes.recipe import Recipe
+from mxlab.strings import name_matches
 
 OUTSIDE = -1
 KINDS = ("sliding", "full", "linear")
@@ -94,13 +94,13 @@ class Rule:
 
 def _named(architecture: Architecture, candidates: list[Slot], pattern: str) -> set[Slot]:
     pattern = pattern.removesuffix(".weight")
-    matches = re.compile(r"(.*\.)?" + fnmatch.translate(GGUF_NAMES.get(pattern, pattern))).match
+    pattern = GGUF_NAMES.get(pattern, pattern)
 
     def names(slot: Slot) -> list[str]:
         own = [slot.name, *architecture.linears(slot.layer)[slot.name]] if slot.site == "activations" else [slot.name]
         return [f"model.layers.{slot.layer}.{name}" for name in own if name]
 
-    return {slot for slot in candidates if any(map(matches, names(slot)))}
+    return {slot for slot in candidates if any(name_matches(name, pattern) for name in names(slot))}
 
 
 @functools.lru_cache(maxsize=4096)

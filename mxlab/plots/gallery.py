@@ -15,6 +15,7 @@ from mxlab import files, plots
 from mxlab.errors import InputError
 from mxlab.plots.configurations import named
 from mxlab.results import display, rows
+from mxlab.results.schema import MIXED
 
 IMAGE_TYPES = ("png", "svg", "pdf")
 _UNDATED = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
@@ -36,7 +37,7 @@ def _drawers(runs: Sequence[xr.Dataset]) -> dict[str, Callable[[], Figure]]:
     }
     drawers["predicted_vs_measured"] = functools.partial(plots.predicted_vs_measured, runs)
     if len(runs) == 1:
-        if first.attrs.get("verb") == "optimize" or "mixed" in rows.table(first).iloc[-1].to_numpy():
+        if first.attrs.get("verb") == "optimize" or MIXED in rows.table(first).iloc[-1].to_numpy():
             drawers["bit_allocation"] = functools.partial(plots.bit_allocation, first)
         drawers |= {
             draw.__name__: functools.partial(draw, first)

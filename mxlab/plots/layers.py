@@ -12,6 +12,7 @@ from mxlab.plots import style
 from mxlab.plots.configurations import KL, main_recipe
 from mxlab.plots.style import GREY, plain, styled
 from mxlab.results.rows import BASELINE, table
+from mxlab.results.schema import MIXED, NONE
 
 POSITION_BINS = 16
 
@@ -30,8 +31,8 @@ def _terms(results: xr.Dataset, variable: xr.DataArray) -> dict[tuple[str, str],
     found: dict[tuple[str, str], xr.DataArray] = {}
     for label, row in table(results).iterrows():
         for site in variable["site"].values:
-            key = site, row[site] if row[site] != "mixed" else str(label)
-            if row[site] != "none" and key not in found and site not in ("embedding", "head"):
+            key = site, row[site] if row[site] != MIXED else str(label)
+            if row[site] != NONE and key not in found and site not in ("embedding", "head"):
                 own = variable.sel(configuration=label, site=site)
                 found |= {key: own} if own.notnull().any() else {}
     return found
@@ -129,9 +130,7 @@ def bit_allocation(results: xr.Dataset, ax: Axes | None = None, configuration: s
         raise unknown("configuration", label, rows.index)
     bits, entries = _variable(results, "bits_by_layer").sel(configuration=label), {}
     (ax,) = style.panels(ax, 1, 7.2, 3.6)
-    sites = [
-        site for site in bits["site"].values if rows[site][label] != "none" and bits.sel(site=site).notnull().any()
-    ]
+    sites = [site for site in bits["site"].values if rows[site][label] != NONE and bits.sel(site=site).notnull().any()]
     for index, site in enumerate(sites):
         width = 0.84 / len(sites)
         centres = bits["layer"] + (index - (len(sites) - 1) / 2) * width

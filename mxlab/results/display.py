@@ -9,6 +9,7 @@ import xarray as xr
 
 from mxlab.results import rows as result_rows
 from mxlab.results.rows import sizes_in_play
+from mxlab.strings import aligned
 
 HEADINGS = {
     "kv_bits": "K/V bits",
@@ -97,12 +98,7 @@ def as_csv(rows: pd.DataFrame) -> str:
 
 
 def as_text(shown: pd.DataFrame) -> str:
-    lines = [
-        [re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(cell)) for cell in line]
-        for line in [shown.columns, *shown.to_numpy()]
-    ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return aligned([shown.columns, *shown.to_numpy()])
 
 
 def as_markdown(shown: pd.DataFrame) -> str:

@@ -23,8 +23,7 @@ SETTINGS, DATASET, TABLE, REPORT, PLOTS, PIECES = (
     "plots",
     "pieces",
 )
-PLAN, PLAN_TABLES = "plan.toml", "plan.safetensors"
-OUTPUTS = (DATASET, TABLE, REPORT, PLOTS, PLAN, PLAN_TABLES)
+OUTPUTS = (DATASET, TABLE, REPORT, PLOTS, files.PLAN, files.PLAN_TABLES)
 
 
 def open_results(path: str | os.PathLike[str]) -> xr.Dataset:
@@ -85,7 +84,7 @@ def set_aside(folder: Path, results: xr.Dataset | None) -> None:
         earlier = next(path for number in itertools.count(1) if not (path := folder / "earlier" / str(number)).exists())
         earlier.mkdir(parents=True)
         for name in present:
-            (shutil.copy2 if name in (PLAN, PLAN_TABLES) else shutil.move)(folder / name, earlier / name)
+            (shutil.copy2 if name in (files.PLAN, files.PLAN_TABLES) else shutil.move)(folder / name, earlier / name)
 
 
 def write_data(folder: Path, results: xr.Dataset) -> None:

@@ -113,7 +113,7 @@ class Bench:
         """A plan for this model, from a file or a preset's name."""
         if isinstance(given, str):
             path, name = Path(given).expanduser(), re.sub(r"[-.]", "_", given.lower())
-            if name in presets.PRESETS and not (path.is_file() or (path / folder.PLAN).is_file()):
+            if name in presets.PRESETS and not (path.is_file() or (path / files.PLAN).is_file()):
                 return replace(presets.preset(name, self.architecture), name=given)
             if not (path.suffix or path.exists() or len(path.parts) > 1):
                 raise unknown("preset", given, presets.PRESETS)

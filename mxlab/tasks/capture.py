@@ -1,8 +1,6 @@
 """Capturing a model's real tensors, in the form that `compare` takes."""
 
-import fnmatch
 import os
-import re
 from typing import Any
 
 import ml_dtypes
@@ -20,6 +18,7 @@ from mxlab.models.attention import Cache
 from mxlab.models.model import open_model
 from mxlab.options import CaptureOptions
 from mxlab.plans.rules import layer_set
+from mxlab.strings import name_matches
 
 FORMAT_VERSION = 1
 
@@ -68,7 +67,7 @@ def _wanted(architecture: Architecture, options: CaptureOptions) -> dict[str, in
     offered = {name: size for index in layers for name, size in _on_offer(architecture, index, tokens).items()}
     chosen = set() if options.tensors else {name for name in offered if not name.endswith((".weight", "_rope"))}
     for pattern in options.tensors:
-        if not (matching := set(filter(re.compile(r"(.*\.)?" + fnmatch.translate(pattern)).match, offered))):
+        if not (matching := {name for name in offered if name_matches(name, pattern)}):
             names = dict.fromkeys(name.split(".", 2)[2] for name in offered if ".experts." not in name)
             raise InputError(f"no tensor matches {pattern!r}; choose from {', '.join(names)}")
         chosen |= matching

@@ -1,10 +1,8 @@
 """Comparing formats on the user's own tensors."""
 
-import fnmatch
 import itertools
 import json
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +23,7 @@ from mxlab.recipes import arrays
 from mxlab.recipes.parse import parse_recipe, user_entries
 from mxlab.results import folder
 from mxlab.results.schema import COMPARISON, FORMAT_VERSION
+from mxlab.strings import name_matches
 from mxlab.tasks.publish import publish
 
 DEFAULT_FORMATS = ("mxfp4", "nvfp4", "rocmfp4", "q4_0", "mxfp6", "mxfp8", "q8_0")
@@ -54,13 +53,12 @@ def load_tensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
 
 
 def _chosen(sources: dict[str, Source], patterns: Sequence[str]) -> dict[str, Source]:
-    def matches(name: str, pattern: str) -> bool:
-        return name == pattern or bool(re.match(r"(.*\.)?" + fnmatch.translate(pattern), name))
-
     for pattern in patterns:
-        if not any(matches(name, pattern) for name in sources):
+        if not any(name_matches(name, pattern) for name in sources):
             raise InputError(f"no tensor matches {pattern!r}; the names begin {', '.join(list(sources)[:4])}")
-    sources = {name: own for name, own in sources.items() if not patterns or any(matches(name, p) for p in patterns)}
+    sources = {
+        name: own for name, own in sources.items() if not patterns or any(name_matches(name, p) for p in patterns)
+    }
     for name, own in sources.items():
         if not (jnp.issubdtype(own.dtype, jnp.number) or own.dtype == bool) or own.dtype.kind == "c":
             raise InputError(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from mxlab import text
+from mxlab import files, text
 from mxlab.engine import estimate, memory
 from mxlab.engine.predict import Predictor
 from mxlab.engine.store import Piece
@@ -20,7 +20,7 @@ from mxlab.plans.files import compact_rules, write_plan
 from mxlab.plans.needs import needs
 from mxlab.plans.rules import Calibrated, Plan
 from mxlab.plans.steps import Configuration, Step
-from mxlab.results import folder, schema
+from mxlab.results import schema
 from mxlab.results.display import figure
 from mxlab.tasks import evaluate
 from mxlab.tasks.bench import Bench
@@ -131,7 +131,7 @@ def run(options: OptimizeOptions) -> xr.Dataset:
     )
     memory.require(bench.setup, needed + memory.calibration_bytes(bench.setup, choices.steps), "lower context")
     bench.calibration_name()
-    bench.claim_out((folder.PLAN, folder.PLAN_TABLES))
+    bench.claim_out((files.PLAN, files.PLAN_TABLES))
 
     terms = Predictor(bench.quantizers, chunks, options.seed).terms(choices.steps)
     parts = choices.parts(terms)
@@ -163,7 +163,7 @@ def run(options: OptimizeOptions) -> xr.Dataset:
     if out := bench.out:
         if tables := bench.quantizers.saved_tables(planned.steps):
             plan = replace(plan, calibrated=Calibrated(bench.calibration_chunks, tables))
-        publish(out, results, lambda: write_plan(out / folder.PLAN, plan, bench.model, bench.formats))
+        publish(out, results, lambda: write_plan(out, plan, bench.model, bench.formats))
     return results
 
 
