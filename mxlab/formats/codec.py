@@ -104,9 +104,12 @@ def round_trip(fmt: Format, x: Array, guide: Guide) -> Array:
     if x.size == 0:
         return x
 
+    def restored(own: Format, piece: Blocks) -> Array:
+        return own.scheme.restore(own, *fit(own, piece), piece.tensor_scale)
+
     def in_blocks(x: Array, guide: Guide) -> Array:
         blocks = to_blocks(fmt, x, guide)
-        return _at_best_speed(fmt, blocks, lambda own: own.scheme.restore(own, *fit(own, blocks), blocks.tensor_scale))
+        return _at_best_speed(fmt, blocks, lambda own: _in_pieces(own, functools.partial(restored, own), blocks))
 
     return Geometry(fmt, x.shape).from_blocks(exact.fenced(in_blocks, x, guide))
 

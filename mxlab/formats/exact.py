@@ -6,7 +6,7 @@ maxima and flushes subnormals. Each function here is a form that survives that.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,11 @@ FRACTION = 0x007FFFFF
 INFINITY = 0x7F800000
 NAN = 0x7FC00000
 UNROLLED_SUM = 32
+# XLA splits a longer reduction into windows, which run several times slower than folding it in halves.
+SHORT_REDUCTION = 32
 # Below this size a fence costs more to compile than it saves.
 FENCED_SIZE = 2**15
+Tree = TypeVar("Tree")
 
 
 def to_bits(x: ArrayLike) -> Array:
@@ -42,7 +45,11 @@ def with_sign_of(x: Array, magnitude_bits: Array) -> Array:
 
 def peak(x: Array) -> Array:
     """max |x| over the last axis, kept; NaN and subnormals survive."""
-    magnitudes = lax.bitcast_convert_type(x, jnp.uint32) & MAGNITUDE
+    # Other devices' abs may flush subnormals, and a CPU's mask of integer loads compiles to slow gathers.
+    magnitudes = lax.platform_dependent(x, cpu=lambda x: to_bits(jnp.abs(x)), default=lambda x: to_bits(x) & MAGNITUDE)
+    while magnitudes.shape[-1] > SHORT_REDUCTION:
+        half = -(-magnitudes.shape[-1] // 2)
+        magnitudes = jnp.maximum(magnitudes[..., :half], magnitudes[..., -half:])
     return from_bits(magnitudes.max(-1, keepdims=True, initial=0))
 
 
@@ -97,8 +104,8 @@ def reciprocal(x: Array, numerator: ArrayLike = 1.0) -> Array:
 
 
 def _hardware_quotient(x: Array, y: Array) -> Array:
-    # A divisor that depends on x is no longer a constant or a broadcast, so it stays a division.
-    return settle(x / jnp.where(x != x, x, y))
+    # A divisor that depends on x, even on a constant x, is no constant or broadcast, so it stays a division.
+    return settle(x / jnp.where(to_bits(x) == to_bits(y), x, y))
 
 
 def long_quotient(x: Array, y: Array) -> Array:
@@ -134,7 +141,7 @@ def ordered_sum(terms: Array) -> Array:
     return functools.reduce(lax.add, [lax.slice_in_dim(terms, i, i + 1, axis=-1) for i in range(count)])
 
 
-def choose(condition: Array, first: dict[str, Array], second: dict[str, Array]) -> dict[str, Array]:
+def choose(condition: Array, first: Tree, second: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
 
 

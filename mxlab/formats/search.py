@@ -1,7 +1,8 @@
 """Scale searches: each block keeps the candidate with the least, optionally weighted, squared error."""
 
+import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax import Array, lax
 from mxlab.formats import exact
 from mxlab.formats.format import Blocks, Fields, Format
 from mxlab.formats.grids import Grid, Integers
+from mxlab.formats.trials import Trials
 
 # How many scales a least-squares search tries.
 TRIALS = 14
@@ -25,25 +27,34 @@ def _weighted(blocks: Blocks, terms: Array) -> Array:
     return terms if blocks.weights is None else blocks.weights * terms
 
 
-def block_error(fmt: Format, blocks: Blocks, fields: Fields) -> Array:
-    """Each block's error under nearest rounding, in units that differ between blocks."""
-    decoded = exact.settle(fmt.scheme.requantize(fmt, blocks._replace(noise=None), fields))
-    difference = _relative(blocks, blocks.values - decoded)
-    error = exact.ordered_sum(_weighted(blocks, difference) * difference)
-    return jnp.where(error != error, jnp.inf, error)
+def _errors(fmt: Format, trials: Trials, candidates: Fields) -> Array:
+    """Each stacked candidate's error in each block under nearest rounding, in units that differ between blocks."""
+
+    def squares(blocks: Blocks, fields: Fields) -> list[Array]:
+        difference = _relative(blocks, blocks.values - exact.settle(fmt.scheme.requantize(fmt, blocks, fields)))
+        return [_weighted(blocks, difference) * difference]
+
+    (errors,) = trials.sums(squares, candidates)
+    return jnp.where(errors != errors, jnp.inf, errors)
 
 
-def best_candidate(fmt: Format, blocks: Blocks, candidates: Sequence[Fields]) -> Fields:
-    """The first of the candidates with the least error, per block."""
-    if len(candidates) == 1:
-        return candidates[0]
+def _first_least(losses: Array, candidates: Any) -> Any:
+    """Per block, the first of the stacked candidates with the least loss."""
 
-    def consider(best: tuple[Array, Fields], fields: Fields) -> tuple[tuple[Array, Fields], None]:
-        error = block_error(fmt, blocks, fields)
-        return (jnp.minimum(error, best[0]), exact.choose(error < best[0], fields, best[1])), None
+    def choose(losses: Array, candidates: Any) -> Any:
+        least, best = losses[0], jax.tree.map(lambda x: x[0], candidates)
+        for index in range(1, len(losses)):
+            best = exact.choose(losses[index] < least, jax.tree.map(operator.itemgetter(index), candidates), best)
+            least = jnp.minimum(losses[index], least)
+        return best
 
-    stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *candidates)
-    return lax.scan(consider, (jnp.full_like(blocks.peak, jnp.inf), candidates[0]), stacked)[0][1]
+    return exact.fenced(choose, losses, candidates)
+
+
+def best_candidate(fmt: Format, blocks: Blocks, candidates: Fields) -> Fields:
+    """Per block, the first of the candidates, which are stacked on axis 0, with the least error."""
+    trials = Trials(blocks, len(candidates["scales"]), fmt.scheme.positional)
+    return _first_least(_errors(fmt, trials, candidates), candidates)
 
 
 class _Walk(NamedTuple):
@@ -63,12 +74,14 @@ def best_scale_code(
     """
     lowest, highest = codes
     first, octave = start["scales"], 2**fmt.scale_type.precision
+    trials = Trials(blocks, octave + 2)
     ceiling = jnp.minimum(jnp.maximum(first + octave + 1, 2 * octave - 1), highest)
     peak_weight = _weighted(blocks, (jnp.abs(blocks.values) == blocks.peak) * 1.0).max(-1, keepdims=True)
 
     def consider(walk: _Walk, code: Array, allowed: Array) -> _Walk:
         def compare() -> _Walk:
-            error = block_error(fmt, blocks, {**start, "scales": jnp.clip(code, lowest, highest)})
+            fields = {**start, "scales": jnp.clip(code, lowest, highest)}
+            (error,) = _errors(fmt, trials, jax.tree.map(lambda codes: codes[None], fields))
             wins = allowed & ((error < walk.error) | ((error == walk.error) & (code < walk.code)))
             return walk._replace(error=jnp.where(wins, error, walk.error), code=jnp.where(wins, code, walk.code))
 
@@ -91,26 +104,32 @@ def best_scale_code(
     return lax.while_loop(unfinished, step, walk).code
 
 
-def moments(blocks: Blocks, levels: Array) -> tuple[Array, Array]:
-    """Σ w·level·x and Σ w·level², whose ratio is the least-squares scale."""
-    weighted = _weighted(blocks, levels)
-    return exact.ordered_sum(weighted * blocks.values), exact.ordered_sum(weighted * levels)
+def moments(fmt: Format, blocks: Blocks, multipliers: Array) -> list[Array]:
+    """Σ w·level·x and Σ w·level² under each of the stacked multipliers. Their ratio is the least-squares scale."""
+
+    def terms(own: Blocks, multiplier: Array) -> list[Array]:
+        levels = fmt.element.round(own.values * multiplier, fmt.ties)
+        return [_weighted(own, levels) * factor for factor in (own.values, levels)]
+
+    return Trials(blocks, len(multipliers)).sums(terms, multipliers)
 
 
 def least_squares_scale(
     fmt: Format, blocks: Blocks, first_multiplier: Array, aims: Sequence[float], peak: Array
 ) -> Array:
     """The best unrounded scale. Each trial rounds, first as given and then with `peak` on each aim, and refits."""
+    levels = np.float32([0, *aims])[:, None, None]
+    products, squares = moments(fmt, blocks, jnp.where(levels == 0, first_multiplier, exact.reciprocal(peak, levels)))
 
-    def consider(best: tuple[Array, Array], aim: Array) -> tuple[tuple[Array, Array], None]:
-        multiplier = jnp.where(aim == 0, first_multiplier, exact.reciprocal(peak, aim))
-        products, squares = moments(blocks, fmt.element.round(blocks.values * multiplier, fmt.ties))
-        scale = exact.reciprocal(squares, products)
-        wins = (squares > 0) & (products * products > best[1] * squares)
-        return (jnp.where(wins, scale, best[0]), jnp.where(wins, scale * products, best[1])), None
+    def choose(products: Array, squares: Array, scales: Array) -> Array:
+        # Cross-multiplied, as ggml compares them.
+        best, gain = exact.reciprocal(first_multiplier), jnp.full_like(peak, -1.0)
+        for product, square, scale in zip(products, squares, scales, strict=True):
+            wins = (square > 0) & (product * product > gain * square)
+            best, gain = jnp.where(wins, scale, best), jnp.where(wins, scale * product, gain)
+        return best
 
-    nothing = (exact.reciprocal(first_multiplier), jnp.full_like(peak, -1.0))
-    return lax.scan(consider, nothing, jnp.asarray([0, *aims], jnp.float32))[0][0]
+    return exact.fenced(choose, products, squares, exact.reciprocal(squares, products))
 
 
 def trial_aims(grid: Grid, signed: bool) -> list[float]:
@@ -125,27 +144,31 @@ def trial_aims(grid: Grid, signed: bool) -> list[float]:
 
 def least_squares_range(fmt: Format, blocks: Blocks, low: Array, high: Array, top_offset: float) -> tuple[Array, Array]:
     """The best unrounded (scale, offset ≤ top_offset) for levels 0 … n, from trials around (high − low) / n."""
-    x, top = blocks.values, fmt.element.largest
-    weight_sum = exact.ordered_sum(_weighted(blocks, jnp.ones_like(x)))
-    centre = exact.reciprocal(weight_sum, exact.ordered_sum(_weighted(blocks, x)))
-    centred = blocks._replace(values=x - centre)
+    aims = [(0.0, 0.0)] + [(by, by / 2 + lead) for by in np.linspace(-1, 1, 5) for lead in (-0.25, 0, 0.25)]
+    trials, top = Trials(blocks, len(aims)), fmt.element.largest
+    (weight_sum,), (total,) = trials.sums(
+        lambda own, one: [_weighted(own, one + 0 * own.values), _weighted(own, own.values)], jnp.ones(1)
+    )
+    centre = exact.reciprocal(weight_sum, total)
+    stretches, leads = np.float32(aims).T[..., None, None]
+    multipliers = exact.reciprocal(high - low, top + stretches)
 
-    def consider(best: tuple[Array, Fields], aim: Array) -> tuple[tuple[Array, Fields], None]:
-        stretch, lead = aim
-        levels = fmt.element.round(exact.settle((x - low) * exact.reciprocal(high - low, top + stretch)) - lead)
-        mean_level = exact.reciprocal(weight_sum, exact.ordered_sum(_weighted(blocks, levels)))
-        products, squares = moments(centred, levels - mean_level)
-        scale = exact.reciprocal(squares, products)
-        gain = scale * products
-        offset = jnp.minimum(centre - exact.settle(scale * mean_level), top_offset)
-        missed = centre - exact.settle(scale * mean_level) - offset
-        gain = exact.settle(gain) - exact.settle(weight_sum * missed * missed)
-        wins = (squares > 0) & (gain > best[0])
-        return (jnp.where(wins, gain, best[0]), exact.choose(wins, {"scale": scale, "offset": offset}, best[1])), None
+    def level(values: Array, multiplier: Array, lead: Array) -> Array:
+        return fmt.element.round(exact.settle((values - low) * multiplier) - lead)
 
-    aims = [(0.0, 0.0)] + [
-        (stretch, stretch / 2 + lead) for stretch in np.linspace(-1, 1, 5) for lead in (-0.25, 0, 0.25)
-    ]
-    plain = {"scale": exact.divide(high - low, top), "offset": low}
-    best = lax.scan(consider, (jnp.full_like(low, -jnp.inf), plain), jnp.asarray(aims, jnp.float32))[0][1]
-    return best["scale"], best["offset"]
+    def terms(own: Blocks, trial: tuple[Array, ...]) -> list[Array]:
+        levels = level(own.values, *trial[:2]) - trial[2]
+        return [_weighted(own, levels) * factor for factor in (1, levels, own.values - centre)]
+
+    # Levels count from the centre's own, so that their variance doesn't drown in their mean.
+    middles = level(centre, multipliers, leads)
+    totals, squares, products = trials.sums(terms, (multipliers, leads, middles))
+    drifts = exact.reciprocal(weight_sum, totals)
+    squares -= exact.settle(drifts * totals)
+    scales = exact.reciprocal(squares, products)
+    wanted = centre - exact.settle(scales * (middles + drifts))
+    offsets = jnp.minimum(wanted, top_offset)
+    losses = exact.settle(weight_sum * (wanted - offsets) ** 2) - exact.settle(scales * products)
+    usable = (squares > 0) & (losses == losses)
+    candidates = exact.choose(usable, (scales, offsets), (exact.divide(high - low, top), low))
+    return _first_least(jnp.where(usable, losses, jnp.inf), candidates)

@@ -16,6 +16,8 @@ def test_division_by_constants_and_broadcasts(run):
     for divisor in (6, 448, 2688, 127):
         assert_same_bits(run(lambda x, d=divisor: exact.divide(x, d))(X), X / np.float32(divisor))
     assert_same_bits(run(lambda x, y: exact.divide(x, y[..., :1]))(X, Y), X / Y[..., :1])
+    aims = np.linspace(13, 17, 32, dtype=np.float32)
+    assert_same_bits(run(lambda y: exact.divide(aims, y[..., :1]))(Y), aims / Y[..., :1])
     assert_same_bits(run(lambda x, y: exact.divide(exact.divide(x, 6), y))(X, Y), X / np.float32(6) / Y)
     assert_same_bits(run(lambda x, y: x * exact.reciprocal(exact.divide(y, 7)))(X, Y), X * (1 / (Y / np.float32(7))))
 

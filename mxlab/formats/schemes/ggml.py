@@ -86,8 +86,8 @@ class Nonlinear(Symmetric):
             multiplier = reciprocal(jnp.where(peak == 0, 0, scale))
         else:
             multiplier = reciprocal(divide(peak, low))
-            products, squares = search.moments(blocks, fmt.element.round(x * multiplier, fmt.ties))
-            scale = reciprocal(squares, products)
+            products, squares = search.moments(fmt, blocks, multiplier[None])
+            scale = reciprocal(squares[0], products[0])
         return jnp.where(peak == 0, 0, scale), multiplier
 
 

@@ -1,9 +1,10 @@
 """Blocks with sub-blocks that refine their scale: K-quants, shared microexponents, HiF4, macro-blocks."""
 
 import abc
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from mxlab.errors import InputError
@@ -90,17 +91,16 @@ class KQuant(Nested):
             values = values.reshape(count, -1)
             extreme = ggml.signed_peak(Blocks(values, exact.peak(values)))
             fields[name] = fmt.scale_type.nearest_code(divide(extreme, self.multiples.low or self.multiples.high))
-            nearest[name] = (values * reciprocal(fmt.scale_type.decode(fields[name]))).reshape(-1, 1)
+            nearest[name] = exact.settle(values * reciprocal(fmt.scale_type.decode(fields[name]))).reshape(-1, 1)
 
         # Each sub-block then keeps the best of the multiples next to its ideal ones.
         shared = {name: jnp.repeat(codes, self.parts(fmt), 0) for name, codes in fields.items()}
         nudges = [(0, 0), (-1, 0), (1, 0)] + [(0, -1), (0, 1), (-1, -1), (1, 1)] * (len(wanted) - 1)
-        candidates = [
-            shared
-            | {f"sub_{n}": self.multiples.nearest_code(nearest[n] + by) for n, by in zip(wanted, nudge, strict=False)}
-            for nudge in nudges
-        ]
-        best = search.best_candidate(replace(fmt, block=self.part), parts, candidates)
+        steps = dict(zip(wanted, np.float32(nudges).T[..., None, None], strict=False))
+        multiples = {f"sub_{name}": self.multiples.nearest_code(nearest[name] + steps[name]) for name in wanted}
+        products = {name: self._product(fmt, shared | multiples, name)[..., 0] for name in wanted}
+        candidates = multiples | {name: exact.to_bits(-x if name == "offsets" else x) for name, x in products.items()}
+        best = search.best_candidate(plain, parts, candidates)
         return fields | {f"sub_{name}": best[f"sub_{name}"].reshape(count, -1) for name in wanted}
 
     def normalise(self, fmt: Format, x: Array, fields: Fields) -> Array:
@@ -193,8 +193,8 @@ class MacroBlock(Nested):
             return {"scales": exponent_code(peaks * self._factor(factors), fmt.element, overflow), "factors": factors}
 
         if fmt.scale == "mse":
-            evenly = [jnp.full(blocks.peak.shape, factor, jnp.int32) for factor in range(0, 256, 16)]
-            return search.best_candidate(fmt, blocks, [under(factors) for factors in evenly])
+            evenly = jnp.arange(0, 256, 16, dtype=jnp.int32)[:, None, None] + jnp.zeros(blocks.peak.shape, jnp.int32)
+            return search.best_candidate(fmt, blocks, under(evenly))
         return under((exact.to_bits(reciprocal(blocks.peak, fmt.element.largest)) >> 15) & 255)
 
     def normalise(self, fmt: Format, x: Array, fields: Fields) -> Array:

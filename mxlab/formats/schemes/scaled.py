@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -87,7 +88,9 @@ class Scaled(Scheme):
         for index, grid in enumerate(self.grids or (fmt.element,)):
             flag = {"grids": jnp.full(blocks.peak.shape, index, jnp.int32)} if self.grids else {}
             candidates += [{"scales": codes, **flag} for codes in self._scale_codes(fmt, blocks, grid, flag)]
-        return search.best_candidate(fmt, blocks, candidates)
+        if len(candidates) == 1:
+            return candidates[0]
+        return search.best_candidate(fmt, blocks, jax.tree.map(lambda *parts: jnp.stack(parts), *candidates))
 
     def _scale_codes(self, fmt: Format, blocks: Blocks, grid: Grid, flag: Fields) -> list[Array]:
         arithmetic, scale_type, aim = self._arithmetic(fmt), fmt.scale_type, self._aim(fmt, grid)
