@@ -100,11 +100,12 @@ def test_jit_vmap_and_the_straight_through_gradient(recipe):
     assert_same_bits(jax.jit(lambda part: mxlab.dequantize(mxlab.quantize(part, recipe)))(x[0]), expected[0])
 
 
-@pytest.mark.parametrize("recipe", ["rocmfp4", "q4_0:scale=mse"])
-def test_a_large_search_equals_its_parts(recipe):
+@pytest.mark.parametrize("recipe", ["rocmfp4", "iq4_nl:imatrix", "q4_k", "int6:scale=mse", "mxfp4_macro", "mx6"])
+def test_a_large_array_equals_its_parts(recipe):
     x = weight_like(2100, 1024)
-    expected = np.concatenate([mxlab.fake_quantize(part, recipe) for part in np.split(x, 3)])
-    assert_same_bits(mxlab.fake_quantize(x, recipe), expected)
+    options = {"imatrix": np.abs(gaussian(1024))} if "imatrix" in recipe else {}
+    expected = np.concatenate([mxlab.fake_quantize(part, recipe, **options) for part in np.split(x, 70)])
+    assert_same_bits(mxlab.fake_quantize(x, recipe, **options), expected)
 
 
 @pytest.mark.parametrize("recipe", ["mxfp4:scale=rceil", "nvfp4", "nf4", "mxint4"])

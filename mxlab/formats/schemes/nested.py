@@ -17,7 +17,7 @@ from mxlab.formats.schemes.scaled import exactly_scaled, exponent_code
 
 
 def _part_peaks(x: Array, size: int) -> Array:
-    return exact.peak(x.reshape(len(x), -1, size))[..., 0]
+    return exact.fenced(exact.peak, x.reshape(-1, size)).reshape(len(x), -1)
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,11 @@ class Nested(Scheme):
         return fmt.round(self.normalise(fmt, x.reshape(len(x), -1, self.part), fields).reshape(x.shape), blocks)
 
     def restore(self, fmt: Format, levels: Array, fields: Fields, tensor_scale: Array | None) -> Array:
-        values = self.scale_up(fmt, levels.reshape(len(levels), -1, self.part), fields).reshape(levels.shape)
-        return jnp.where(jnp.isnan(fmt.scale_type.decode(fields["scales"][:, :1])), jnp.nan, values)
+        def in_parts(levels: Array, fields: Fields) -> Array:
+            values = self.scale_up(fmt, levels, fields)
+            return jnp.where(jnp.isnan(fmt.scale_type.decode(fields["scales"][:, :1, None])), jnp.nan, values)
+
+        return exact.fenced(in_parts, levels.reshape(len(levels), -1, self.part), fields).reshape(levels.shape)
 
     def with_exact_scales(self, fmt: Format) -> Format:
         return exactly_scaled(fmt.element, fmt.block)
