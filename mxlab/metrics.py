@@ -90,15 +90,17 @@ def stacked(slices: Sequence[Slice]) -> Slice:
     return Slice(*(np.array(parts, np.float64) for parts in zip(*slices, strict=True)))
 
 
+def top_token(slices: Slice) -> np.ndarray:
+    """The slice of each position's likeliest token, and its place there, as [2, tokens]."""
+    best = np.argmax(slices.top, 0)
+    return np.stack([best, np.take_along_axis(np.asarray(slices.choice), best[None], 0)[0]])
+
+
 def merged(baseline: Slice, other: Slice) -> TokenScores:
     """From the stacked slices, [slices, tokens], by the chain rule of KL."""
 
     def loss(part: Slice) -> np.ndarray:
         return scipy.special.logsumexp(part.log_total, 0) - part.target.sum(0)
-
-    def top_token(part: Slice) -> np.ndarray:
-        best = np.argmax(part.top, 0)
-        return np.stack([best, np.take_along_axis(np.asarray(part.choice), best[None], 0)[0]])
 
     log_p, log_q = (scipy.special.log_softmax(baseline.log_total + shift, 0) for shift in (0, other.shift))
     kl = np.maximum((np.exp(log_p) * (other.kl + log_p - log_q)).sum(0), 0)

@@ -64,36 +64,60 @@ def summaries(model: Model, chunks: np.ndarray, outputs: Sequence[Output]) -> li
     return [metrics.stacked(slices) for slices in found]
 
 
+class _ProbeSums(NamedTuple):
+    """Over the vocabulary but for each position's top token: Σ √p·r and Σ p, alone and times the logits' gradients."""
+
+    noise: Array
+    noise_rows: Array
+    mass: Array
+    mass_rows: Array
+    top_row: Array
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _probe_terms(
-    draws: int, softcap: float | None, key: Array, hidden: Array, head: Array, log_total: Array
-) -> list[Array]:
-    logits = stages.logits(hidden, head, softcap)
-    root = jnp.exp((logits - log_total[:, None]) / 2)
-    slope = 1 if softcap is None else 1 - (logits / softcap) ** 2
+def _probe_sums(
+    draws: int, softcap: float | None, key: Array, hidden: Array, head: Array, log_total: Array, top: Array
+) -> _ProbeSums:
+    logits, is_top = stages.logits(hidden, head, softcap), jnp.arange(len(head)) == top[:, None]
+    root = jnp.where(is_top, 0, jnp.exp((logits - log_total[:, None]) / 2))
+    slope = jnp.ones_like(logits) if softcap is None else 1 - (logits / softcap) ** 2
     words = jax.random.bits(key, (draws, len(root), -(-len(head) // 32), 1))
     signs = ((words >> jnp.arange(32, dtype=jnp.uint32)) & 1).reshape(draws, len(root), -1)[..., : len(head)]
     noise = jnp.where(signs == 1, root, -root)
     back = functools.partial(jnp.matmul, precision="highest", preferred_element_type=jnp.float32)
-    return [
+    return _ProbeSums(
+        noise.sum(-1, keepdims=True),
         back((noise * slope).astype(head.dtype), head),
-        noise.sum(-1),
+        (root * root).sum(-1, keepdims=True),
         back((root * root * slope).astype(head.dtype), head),
-    ]
+        head[jnp.clip(top, 0, len(head) - 1)] * jnp.where(is_top, slope, 0).sum(-1, keepdims=True),
+    )
+
+
+@jax.jit
+def _probe(key: Array, sums: _ProbeSums) -> Array:
+    mean_row = sums.mass_rows / jnp.maximum(sums.mass, jnp.finfo(jnp.float32).tiny)
+    top_noise = jax.random.rademacher(key, sums.noise.shape) * jnp.sqrt(sums.mass * jnp.maximum(1 - sums.mass, 0))
+    return sums.noise_rows - sums.noise * mean_row + top_noise * (sums.top_row - mean_row)
 
 
 def probes(model: Model, output: Output, baseline: metrics.Slice, draws: int, key: Array) -> Array:
     """Gradients [draws, tokens, width] whose covariance is the Fisher matrix of each token's prediction.
 
     For random signs r, √p ⊙ r − p·(√p · r) has the covariance of a sampled label's score, with far less spread.
+    That is applied to all but the top token. The choice between it and the rest takes one more sign, and so adds
+    no spread at all.
     """
+    spans = list(decoder.vocabulary_slices(model))
     log_total = scipy.special.logsumexp(baseline.log_total, 0).astype(np.float32)
-    gradients = []
-    for piece, (hidden, totals) in enumerate(zip(_pieces(output.hidden), _pieces(log_total), strict=True)):
-        sums: list[Array] = []
-        for start, stop in decoder.vocabulary_slices(model):
-            own = jax.random.fold_in(jax.random.fold_in(key, piece), start)
-            terms = _probe_terms(draws, model.architecture.softcap, own, hidden, output.rows(start, stop), totals)
-            sums = jax.block_until_ready([a + b for a, b in zip(sums, terms, strict=True)] if sums else terms)
-        gradients.append(sums[0] - sums[1][..., None] * sums[2])
+    best, within = metrics.top_token(baseline).astype(np.int32)
+    tops = np.int32([start for start, _ in spans])[best] + within
+    gradients, softcap = [], model.architecture.softcap
+    for piece, (hidden, totals, top) in enumerate(zip(*map(_pieces, (output.hidden, log_total, tops)), strict=True)):
+        top_key, *keys = jax.random.split(jax.random.fold_in(key, piece), 1 + len(spans))
+        sums = None
+        for own, (start, stop) in zip(keys, spans, strict=True):
+            terms = _probe_sums(draws, softcap, own, hidden, output.rows(start, stop), totals, top - start)
+            sums = jax.block_until_ready(jax.tree.map(jnp.add, sums, terms) if sums else terms)
+        gradients.append(_probe(top_key, sums))
     return jnp.concatenate(gradients, 1)
