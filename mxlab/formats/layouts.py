@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,14 +40,20 @@ class _Move(NamedTuple):
     field_shift: int
     byte_shift: int
     mask: int
-    columns: slice | list[int]
-    places: slice | list[int]
+    columns: slice
+    places: slice
 
 
-def _as_slice(indices: list[int]) -> slice | list[int]:
-    step = indices[1] - indices[0] if len(indices) > 1 else 1
-    evenly = step > 0 and indices == list(range(indices[0], indices[-1] + 1, step))
-    return slice(indices[0], indices[-1] + 1, step) if evenly else indices
+def _even_runs(pairs: list[tuple[int, int]]) -> Iterator[tuple[slice, slice]]:
+    """(column, place) pairs as slices, which NumPy moves far faster than lists."""
+    points, start = np.array(sorted(pairs)), 0
+    while start < len(points):
+        steps = np.diff(points[start:], axis=0)
+        length = int(np.argmin([*((steps == steps[:1]) & (steps > 0)).all(1), False]))
+        ends = zip(points[start], points[start + length] + 1, steps[0] if length else (1, 1), strict=True)
+        columns, places = (slice(*map(int, own)) for own in ends)
+        yield columns, places
+        start += length + 1
 
 
 @functools.lru_cache(maxsize=256)
@@ -59,10 +66,7 @@ def _moves(plane: _Plane) -> list[_Move]:
             taken = min(width, 8 - offset)
             groups[name, shift, offset, (1 << taken) - 1].append((column, place))
             position, shift, width = position + taken, shift + taken, width - taken
-    return [
-        _Move(*key, _as_slice([column for column, _ in pairs]), _as_slice([place for _, place in pairs]))
-        for key, pairs in groups.items()
-    ]
+    return [_Move(*key, *run) for key, pairs in groups.items() for run in _even_runs(pairs)]
 
 
 def _field_items(geometry: Geometry, blocks: int) -> tuple[Item, ...]:

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from mxlab.errors import InputError
-from mxlab.formats import codec, pages
+from mxlab.formats import codec, exact, pages
 from mxlab.formats.geometry import Geometry
 from mxlab.formats.layouts import Layout
 from mxlab.options import MAX_SEED
@@ -60,6 +60,12 @@ def _to_last(x: Array, axis: int) -> Array:
     return jnp.moveaxis(jnp.atleast_1d(lax.optimization_barrier(x).astype(jnp.float32)), axis, -1)
 
 
+def _from_last(y: Array, axis: int, shape: tuple[int, ...]) -> Array:
+    if axis == y.ndim - 1:
+        return y.reshape(shape)
+    return exact.fenced(lambda y: jnp.moveaxis(y, -1, axis), y)
+
+
 def fitted(
     recipe: Recipe, shape: tuple[int, ...], axis: int, imatrix: ArrayLike | None
 ) -> tuple[Recipe, int, Array | None]:
@@ -92,7 +98,7 @@ def guide(recipe: Recipe, seed: int, importance: Array | None) -> codec.Guide:
 def _straight_through(recipe: Recipe, axis: int, seed: int, x: Array, importance: Array | None) -> Array:
     change = Change(recipe.shaping.basis, seed)
     y = codec.round_trip(recipe.format, change.enter(_to_last(x, axis)), guide(recipe, seed, importance))
-    return jnp.moveaxis(change.leave(y), -1, axis).reshape(x.shape)
+    return _from_last(change.leave(y), axis, x.shape)
 
 
 @_straight_through.defjvp
@@ -181,7 +187,7 @@ def quantize(x: ArrayLike, recipe: str, axis: int = -1, *, imatrix: ArrayLike | 
 def _dequantize(packed: Packed) -> Array:
     y = codec.decode(packed.recipe.format, _encoded(packed), packed.geometry.shape)
     y = Change(packed.recipe.shaping.basis, packed.seed).leave(y)
-    return jnp.moveaxis(y, -1, packed.axis).reshape(packed.shape)
+    return _from_last(y, packed.axis, packed.shape)
 
 
 def dequantize(packed: Packed) -> Array:
@@ -209,7 +215,7 @@ def from_bytes(
 @functools.partial(pages.Jitted, static=3)
 def _hadamard(change: Change, axis: int, inverse: bool, x: Array) -> Array:
     last = _to_last(x, axis)
-    return jnp.moveaxis(change.leave(last) if inverse else change.enter(last), -1, axis).reshape(x.shape)
+    return _from_last(change.leave(last) if inverse else change.enter(last), axis, x.shape)
 
 
 def hadamard(

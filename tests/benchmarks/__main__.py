@@ -20,17 +20,18 @@ USUAL = [
     models.commands,
     models.scaling,
 ]
-SECTIONS = {section.__name__: section for section in (*USUAL, models.size, quality.accuracy, quality.gains)}
+ON_REQUEST = [models.size, quality.accuracy, quality.picks, quality.gains]
+SECTIONS = {section.__name__: section for section in USUAL + ON_REQUEST}
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default, all but the last three")
+parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default, all but the last four")
 parser.add_argument("--model", default=DEFAULT_MODEL)
 parser.add_argument("--random", action="store_true", help="random weights of SmolLM2-135M's shape: needs no network")
 parser.add_argument("--ggml", help="the path of libggml-base.so, to time ggml's C")
 parser.add_argument("--formats", type=lambda text: text.split(","))
 parser.add_argument("--sizes", type=lambda text: text.split(","), default=list(arrays.SHAPES))
 parser.add_argument("--seed", type=int, default=1)
-parser.add_argument("--text", help="for accuracy and gains")
+parser.add_argument("--text", help="for accuracy, picks and gains")
 parser.add_argument("--count", type=int, help="for accuracy: only the first configurations")
 parser.add_argument("--keep", help="for accuracy: a folder to keep its results in")
 options = parser.parse_args()

@@ -19,6 +19,7 @@ MIXED = [
     *({"k": r} for r in ("q4_0", "mxfp8_e5m2", "turboquant4")),
     *({"v": r} for r in ("q4_1:rotate=64", "mxfp6")),
 ]
+SMALL_GRID = ["mxfp4", "nvfp4", "q4_0:rotate=64", "q5_0:rotate=32", "mxfp6", "q8_0"]
 
 
 def accuracy(options):
@@ -41,6 +42,23 @@ def accuracy(options):
     }
     show(f"Predictions on {options.model}", [figures])
     show("Spearman of each proxy", [results["proxy_spearman"].to_series().to_dict()])
+
+
+def picks(options):
+    """What `frontier` measures, against the best of a grid that is measured whole."""
+    grid = {"k": SMALL_GRID, "v": SMALL_GRID, "text": options.text, "quiet": True, "out": options.scratch / "picks"}
+    chosen = mxlab.table(mxlab.sweep(options.model, method="frontier", **grid)).query("kl > 0")
+    whole = mxlab.table(mxlab.sweep(options.model, **grid)).query("kl > 0")
+    rows = [
+        {
+            "pick": label,
+            "bits": bits,
+            "KL": kl,
+            "over the best": f"{kl / whole.kl[whole.kv_bits <= bits].min() - 1:.1%}",
+        }
+        for label, bits, kl in chosen[["kv_bits", "kl"]].sort_values("kv_bits").itertuples()
+    ]
+    show(f"The frontier's picks among {len(whole)} configurations", rows)
 
 
 def gains(options):
