@@ -13,8 +13,9 @@ from mxlab.engine.store import Piece
 # Past this KL, terms beyond the second order can outweigh the prediction.
 RANGE_LIMIT = 0.25
 # The interval's allowances, the same for every model: for dropped cross terms, and for the third order per √KL.
-CROSS_TERMS, THIRD_ORDER = 0.1, 1.5
-ONE_CHUNK_SPREAD = 0.3
+CROSS_TERMS, THIRD_ORDER = 0.15, 1.0
+# A measurement meets the same chunks, so only part of their spread sets it apart: one standard error is allowed.
+ONE_SIGMA, ONE_CHUNK_SPREAD = 0.84, 0.3
 
 
 class Prediction(NamedTuple):
@@ -30,6 +31,6 @@ def combined(terms: Sequence[Piece]) -> Prediction:
     kl = float(by_chunk.mean())
     if not kl > 0:
         return Prediction(kl, kl, kl, kl == 0)
-    sampling = scipy.special.stdtrit(len(by_chunk) - 1, 0.95) * metrics.standard_error(by_chunk) / kl
+    sampling = scipy.special.stdtrit(len(by_chunk) - 1, ONE_SIGMA) * metrics.standard_error(by_chunk) / kl
     spread = math.hypot(min(sampling, 1) if len(by_chunk) > 1 else ONE_CHUNK_SPREAD, CROSS_TERMS)
     return Prediction(kl, kl / (1 + spread), kl * (1 + spread + THIRD_ORDER * kl**0.5), kl <= RANGE_LIMIT)
