@@ -44,6 +44,21 @@ def test_labels_never_collide(count):
         assert not any(first.overlaps(second) for first, second in itertools.combinations(boxes, 2))
 
 
+def test_a_label_without_a_line_is_nearest_to_its_own_mark():
+    losses = dict(zip("abcdefgh", [0.289, 0.164, 0.157, 0.167, 0.168, 0.182, 0.176, 0.116], strict=True))
+    found = [
+        schema.Row(name, "", {"k": name}, {"k": name}, {"kv_bits": 4.5, "kl": kl, "kl_se": 0, "nonfinite": 0})
+        for name, kl in losses.items()
+    ]
+    (ax,) = plots.frontier(schema.dataset(found, {}, {}, {})).axes
+    ax.figure.draw_without_rendering()
+    heights = {name: ax.transData.transform((4.5, kl))[1] for name, kl in losses.items()}
+    assert len(ax.texts) == len(losses)
+    for text in (text for text in ax.texts if text.arrow_patch is None):
+        middle = text.get_window_extent().intervaly.mean()
+        assert min(heights, key=lambda name: abs(heights[name] - middle)) == text.get_text()
+
+
 def test_plots_draw_on_given_axes_and_keep_a_format_s_colour():
     figure = matplotlib.figure.Figure()
     colours = []

@@ -111,7 +111,7 @@ def probes(model: Model, output: Output, baseline: metrics.Slice, draws: int, ke
     spans = list(decoder.vocabulary_slices(model))
     log_total = scipy.special.logsumexp(baseline.log_total, 0).astype(np.float32)
     best, within = metrics.top_token(baseline).astype(np.int32)
-    tops = np.int32([start for start, _ in spans])[best] + within
+    tops = np.array([start for start, _ in spans], np.int32)[best] + within
     gradients, softcap = [], model.architecture.softcap
     for piece, (hidden, totals, top) in enumerate(zip(*map(_pieces, (output.hidden, log_total, tops)), strict=True)):
         top_key, *keys = jax.random.split(jax.random.fold_in(key, piece), 1 + len(spans))

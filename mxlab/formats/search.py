@@ -118,7 +118,7 @@ def least_squares_scale(
     fmt: Format, blocks: Blocks, first_multiplier: Array, aims: Sequence[float], peak: Array
 ) -> Array:
     """The best unrounded scale. Each trial rounds, first as given and then with `peak` on each aim, and refits."""
-    levels = np.float32([0, *aims])[:, None, None]
+    levels = np.array([0, *aims], np.float32)[:, None, None]
     products, squares = moments(fmt, blocks, jnp.where(levels == 0, first_multiplier, exact.reciprocal(peak, levels)))
 
     def choose(products: Array, squares: Array, scales: Array) -> Array:
@@ -150,7 +150,7 @@ def least_squares_range(fmt: Format, blocks: Blocks, low: Array, high: Array, to
         lambda own, one: [_weighted(own, one + 0 * own.values), _weighted(own, own.values)], jnp.ones(1)
     )
     centre = exact.reciprocal(weight_sum, total)
-    stretches, leads = np.float32(aims).T[..., None, None]
+    stretches, leads = np.array(aims, np.float32).T[..., None, None]
     multipliers = exact.reciprocal(high - low, top + stretches)
 
     def level(values: Array, multiplier: Array, lead: Array) -> Array:

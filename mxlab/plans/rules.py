@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -134,10 +134,13 @@ class Plan:
 
     name: str
     rules: tuple[Rule, ...]
-    calibrated: Calibrated | None = field(default=None, repr=False)
+    calibrated: Calibrated | None = None
     seed: int | None = None
     model: str = ""
     model_fingerprint: str = ""
+
+    def __repr__(self) -> str:
+        return "\n  ".join([f"Plan {self.name}:", *map(str, self.rules)])
 
     def check_model(self, name: str, fingerprint: str) -> None:
         """A plan may be for one model, known by its fingerprint or else by its name."""

@@ -60,10 +60,11 @@ def _marks(
 
 def _frontier_panel(
     ax: Axes, runs: dict[str, xr.Dataset], size: str
-) -> tuple[list[tuple[str, float, float]], np.ndarray]:
+) -> tuple[list[tuple[str, float, float]], np.ndarray, np.ndarray]:
+    """Returns what labels.place takes."""
     entries: dict[str, Line2D] = {}
     keys: dict[str, Line2D] = {}
-    ranked, points, hidden = [], [np.zeros((0, 2))], 0
+    ranked, marks, lines, hidden = [], [np.zeros((0, 2))], [np.zeros((0, 2))], 0
     for number, (run, results) in enumerate(runs.items()):
         rows = result_rows.comparable(result_rows.table(results), size)
         drawable = (result_rows.best_kl(rows) > 0) & np.isfinite(result_rows.best_kl(rows) + rows[size])
@@ -88,7 +89,8 @@ def _frontier_panel(
         ranked += [(label not in front, label, x[label], kl[label]) for label in shown]
         corners = np.column_stack([x[front].repeat(2)[1:], np.log(kl[front].repeat(2)[:-1])])
         along = np.linspace(corners[:-1], corners[1:], 80).reshape(-1, 2)
-        points += [np.column_stack([x, kl]), np.column_stack([along[:, 0], np.exp(along[:, 1])])]
+        marks.append(np.column_stack([x, kl]))
+        lines.append(np.column_stack([along[:, 0], np.exp(along[:, 1])]))
     ax.margins(0.12, 0.1)
     if ranked:
         style.logarithmic(ax, "y")
@@ -96,7 +98,8 @@ def _frontier_panel(
     title = " and ".join(runs) + f" ({hidden} with zero or no KL not shown)" * bool(hidden)
     style.finish(ax, plain(title, 70), f"{meaning} ({'MB' if units == 'bytes' else 'bits per value'})", KL)
     style.legend(ax, keys | entries, 18)
-    return [entry[1:] for entry in sorted(ranked, key=lambda entry: entry[0])], np.concatenate(points)
+    labelled = [entry[1:] for entry in sorted(ranked, key=lambda entry: entry[0])]
+    return labelled, np.concatenate(marks), np.concatenate(lines)
 
 
 @styled
@@ -112,8 +115,8 @@ def frontier(results: Runs, ax: Axes | None = None, size: str | None = None) -> 
     sizes = [size] if size else list(dict.fromkeys(found))
     axes = style.panels(ax, len(sizes), 7.6, 4.8)
     drawn = [_frontier_panel(own, runs, name) for own, name in zip(axes, sizes, strict=False)]
-    for own, (texts, points) in zip(axes, drawn, strict=True):
-        labels.place(own, texts, points)
+    for own, points in zip(axes, drawn, strict=True):
+        labels.place(own, *points)
     return axes[0]
 
 
@@ -176,7 +179,7 @@ def heatmap(
 @styled
 def predicted_vs_measured(results: Runs, ax: Axes | None = None) -> Axes:
     """Each prediction with its interval, against the measurement. Points on the diagonal agree."""
-    runs, entries, ratios = named(results), {}, []
+    runs, keys, entries, ratios = named(results), {}, {}, []
     (ax,) = style.panels(ax, 1, 6.4, 4.8)
     for number, (run, own) in enumerate(runs.items()):
         rows = result_rows.table(own).query("kl > 0 and kl_predicted > 0")
@@ -185,7 +188,7 @@ def predicted_vs_measured(results: Runs, ax: Axes | None = None) -> Axes:
             np.array([main_recipe(row).partition(":")[0] for _, row in rows.iterrows()]), sort=False
         ):
             errors = _interval(part, False), _interval(part, True)
-            mark = ax.errorbar(
+            ax.errorbar(
                 part["kl"],
                 part["kl_predicted"],
                 *errors,
@@ -194,7 +197,9 @@ def predicted_vs_measured(results: Runs, ax: Axes | None = None) -> Axes:
                 elinewidth=0.6,
                 **look(str(name)) | marker,
             )
-            entries[f"{name}, {run}" if marker else str(name)] = mark[0]
+            entries[str(name)] = Line2D([], [], linestyle="", **look(str(name)))
+        if marker:
+            keys[run] = Line2D([], [], linestyle="", color=GREY, **marker)
         ratios += list(rows["kl_predicted"] / rows["kl"])
     if not ratios:
         raise InputError("these results have no configuration that is both predicted and measured; use method=both")
@@ -203,6 +208,6 @@ def predicted_vs_measured(results: Runs, ax: Axes | None = None) -> Axes:
     ends = min(ax.get_xlim()[0], ax.get_ylim()[0]), max(ax.get_xlim()[1], ax.get_ylim()[1])
     ax.plot(ends, ends, color=GREY, linewidth=0.8, zorder=1)
     ax.set(xlim=ends, ylim=ends)
-    style.legend(ax, entries, 18)
+    style.legend(ax, keys | entries, 18)
     title = f"The median prediction is off by {np.median(np.abs(np.array(ratios) - 1)):.0%}"
     return style.finish(ax, title, f"measured {KL}", f"predicted {KL}")

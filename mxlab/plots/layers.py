@@ -15,6 +15,8 @@ from mxlab.results.rows import BASELINE, table
 from mxlab.results.schema import MIXED, NONE
 
 POSITION_BINS = 16
+# The first tokens draw attention as no others do.
+SINK_TOKENS = 4
 
 
 def _variable(results: xr.Dataset, *names: str) -> xr.DataArray:
@@ -36,6 +38,16 @@ def _terms(results: xr.Dataset, variable: xr.DataArray) -> dict[tuple[str, str],
                 own = variable.sel(configuration=label, site=site)
                 found |= {key: own} if own.notnull().any() else {}
     return found
+
+
+def _binned(curve: xr.DataArray, alone: int = 0) -> xr.DataArray:
+    """Means over runs of positions, after the first `alone`, which stay as they are."""
+    (name,), length = curve.dims, curve.size
+    edges = np.unique(
+        [*range(min(alone, length)), *np.linspace(min(alone, length), length, POSITION_BINS + 1, dtype=int)]
+    )
+    positions, values = (np.add.reduceat(x.values, edges[:-1]) / np.diff(edges) for x in (curve[name], curve))
+    return xr.DataArray(values, {name: positions})
 
 
 def _image(ax: Axes, cells: xr.DataArray, site: str | None, recipe: str | None) -> str:
@@ -81,7 +93,9 @@ def sensitivity(
         terms = _terms(results, variable)
     else:
         terms = {
-            (s, r): variable.sel(site=s, recipe=r) for s in variable["site"].values for r in variable["recipe"].values
+            (s, r): _binned(variable.sel(site=s, recipe=r), SINK_TOKENS)
+            for s in variable["site"].values
+            for r in variable["recipe"].values
         }
     wanted = {
         key: y for key, y in terms.items() if site in (None, key[0]) and recipe in (None, key[1]) and (y > 0).any()
@@ -91,12 +105,12 @@ def sensitivity(
     curves = {
         f"{s}={r}": (r, y[y.dims[0]], y.where(y > 0) if variable.name != "sqnr" else y) for (s, r), y in wanted.items()
     }
-    style.lines(ax, curves, **({"marker": "", "alpha": 0.8} if by == "position" else {}))
+    style.lines(ax, curves)
     if variable.name == "sqnr":
         return style.finish(ax, "Tensor error by layer", "layer", "SQNR (dB)", whole_x=True)
     style.logarithmic(ax, "y")
-    across = "layer" if by == "layer" else "position of the quantized token"
-    return style.finish(ax, f"Predicted KL by {by}", across, f"predicted {KL}", whole_x=True)
+    across, each = ("layer", "") if by == "layer" else ("position of the quantized token", " per token")
+    return style.finish(ax, f"Predicted KL by {by}", across, f"predicted {KL}{each}", whole_x=True)
 
 
 @styled
@@ -143,11 +157,9 @@ def bit_allocation(results: xr.Dataset, ax: Axes | None = None, configuration: s
 def kl_by_position(results: xr.Dataset, ax: Axes | None = None) -> Axes:
     """Measured KL along the context, in bins: a rising line means that error builds up."""
     variable, curves = _variable(results, "kl_by_position"), {}
-    bins = np.array_split(np.arange(variable.sizes["position"]), min(POSITION_BINS, variable.sizes["position"]))
-    centres = [variable["position"].values[own].mean() for own in bins]
     for label, row in table(results).drop(BASELINE, errors="ignore").query("kl > 0").iterrows():
-        values = variable.sel(configuration=label).values
-        curves[str(label)] = main_recipe(row), centres, [values[own].mean() for own in bins]
+        curve = _binned(variable.sel(configuration=label))
+        curves[str(label)] = main_recipe(row), curve["position"], curve
     if not curves:
         raise InputError("these results have no measured KL")
     (ax,) = style.panels(ax, 1, 8.0)

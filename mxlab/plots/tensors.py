@@ -36,9 +36,9 @@ def error_by_cause(results: xr.Dataset, ax: Axes | None = None) -> Axes:
         entries[name] = ax.barh(places, share, 0.72, left, color=shade)
         left += share
     bits = results["bits"].mean("tensor") if "tensor" in results.dims else results["bits"]
-    with np.errstate(divide="ignore"):
-        names = zip(total["format"].values, bits.values, -10 * np.log10(total.values), strict=True)
-    ax.set_yticks(places, [f"{plain(name, 60)}  {size:.2f} bits, {sqnr:.1f} dB" for name, size, sqnr in names])
+    quality = [f"{-10 * np.log10(error):.1f} dB" if error else "exact" for error in total.values]
+    names = zip(total["format"].values, bits.values, quality, strict=True)
+    ax.set_yticks(places, [f"{plain(name, 60)}  {size:.2f} bits, {sqnr}" for name, size, sqnr in names])
     ax.set(xlim=(0, 100), ylim=(len(total) - 0.5, -0.5))
     style.legend(ax, entries)
     return style.finish(ax, "Where the error comes from", "share of squared error (%)", "", grid=False)

@@ -99,7 +99,7 @@ class KQuant(Nested):
         # Each sub-block then keeps the best of the multiples next to its ideal ones.
         shared = {name: jnp.repeat(codes, self.parts(fmt), 0) for name, codes in fields.items()}
         nudges = [(0, 0), (-1, 0), (1, 0)] + [(0, -1), (0, 1), (-1, -1), (1, 1)] * (len(wanted) - 1)
-        steps = dict(zip(wanted, np.float32(nudges).T[..., None, None], strict=False))
+        steps = dict(zip(wanted, np.array(nudges, np.float32).T[..., None, None], strict=False))
         multiples = {f"sub_{name}": self.multiples.nearest_code(nearest[name] + steps[name]) for name in wanted}
         products = {name: self._product(fmt, shared | multiples, name)[..., 0] for name in wanted}
         candidates = multiples | {name: exact.to_bits(-x if name == "offsets" else x) for name, x in products.items()}
