@@ -95,7 +95,9 @@ def sweep(
 ) -> None:
     """Measure or predict what recipes cost. With no recipes, run a default study."""
     if file is not None and not file.lower().endswith(".toml"):
-        raise InputError(f"{file} is not a .toml sweep file; a model goes after --model")
+        raise InputError(
+            f"{file} is not a .toml sweep file; separate recipes with commas, and put a model after --model"
+        )
     parsed = _with_default_out(options.SweepOptions.parse(options.with_file(file, given)), "sweep")
     from mxlab.tasks import sweep as task
 
@@ -135,7 +137,7 @@ def compare(
     out: Annotated[str | None, typer.Option(help="A folder for the results and plots.")] = None,
 ) -> None:
     """Compare formats on your own tensors."""
-    defined = options.from_file(Path(define)).get("formats") if define else None
+    defined = options.definitions_in(define) if define else None
     _show(mxlab.compare(paths, formats, axis=axis, tensors=tensors, seed=seed, define=defined, out=out), out)
 
 

@@ -1,6 +1,7 @@
 """The options of the commands that run a model, defined once for Python, the command line and sweep files."""
 
 import dataclasses
+import functools
 import math
 import os
 import re
@@ -111,7 +112,12 @@ class RunOptions(ModelOptions):
     seed: int = option("whole", 0, "For random signs, stochastic rounding and predictions.", most=MAX_SEED)
     dtype: str = option("text", "float32", "The operands of linear layers.", choices=("float32", "bfloat16"))
     formats: Mapping[str, Any] | None = option("object", None, "Formats of your own, by name.")
+    define: str | None = option("path", None, "A .toml file with formats of your own, as [formats.NAME] tables.")
     out: str | None = option("text", None, "The folder for results, and for what a resumed run needs.")
+
+    @functools.cached_property
+    def definitions(self) -> Any:
+        return definitions_in(self.define) | dict(self.formats or {}) if self.define else self.formats or {}
 
 
 @dataclass(frozen=True)
@@ -186,11 +192,20 @@ def from_file(path: Path) -> dict[str, Any]:
         )
     if not given:
         raise InputError(f"{path} sets no options")
+    if "rule" in given:
+        raise InputError(f"{path} is a plan, and not a sweep file; give it after --plan")
     for definition in given["formats"].values() if isinstance(given.get("formats"), dict) else ():
         if isinstance(definition, dict) and ".py:" in str(definition.get("scale")):
             script, _, function = definition["scale"].rpartition(":")
             definition["scale"] = f"{beside(script)}:{function}"
     return given
+
+
+def definitions_in(file: str) -> dict[str, Any]:
+    formats = from_file(Path(file).expanduser()).get("formats")
+    if not (formats and isinstance(formats, dict)):
+        raise InputError(f"{file} has no [formats.NAME] table")
+    return formats
 
 
 def with_file(first: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:

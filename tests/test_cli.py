@@ -132,6 +132,10 @@ REFUSALS = [
     ),
     ("--plan p.toml", written("p.toml", b"version = 2"), "format version 2"),
     ("--plan strx", None, "did you mean 'strix'"),
+    ("--k mxfp4,block=16", None, "as in mxfp4:block=16"),
+    ("--k mxfp4 nvfp4", None, "separate recipes with commas"),
+    ("p.toml", plan('site = "k"', 'recipe = "q4_0"'), "give it after --plan"),
+    ("--define s.toml", written("s.toml", b"chunks = 2"), "no [formats.NAME]"),
     ("s.toml", written("s.toml", b"chunk = 2"), "did you mean 'chunks'"),
     ("s.toml", written("s.toml", b"k = mxfp4"), "not valid TOML"),
 ]
@@ -169,7 +173,12 @@ def test_hub_failures(command, monkeypatch, error, message):
     assert message in command("sweep", "--model", "some/model")[0]
 
 
-def test_compare_with_a_defined_format(command, tmp_path):
+def test_commands_take_a_file_of_formats(command, tiny, tmp_path):
     np.save("x.npy", gaussian(4, 64))
     (tmp_path / "f.toml").write_text('[formats.mine]\nelement = "int3"\nblock = 16\n')
     assert "mine    3.5" in command("compare", "x.npy", "--formats", "mine", "--define", "f.toml")[1]
+    assert "mine     3.5" in command("compare", "x.npy", "--define", "f.toml")[1]
+    small = "--model", tiny, "--context", 64, "--chunks", 2, "--define", "f.toml", "--out", "out"
+    assert "kv=mine        3.5" in command("sweep", "--kv", "mine", *small)[1]
+    page = (tmp_path / "out/report.html").read_text("utf-8")
+    assert "[formats.mine]" in page and "unknown with under 4 chunks" in page

@@ -115,6 +115,17 @@ def test_plots_of_a_comparison_show_its_figures():
     )
 
 
+def test_a_plot_of_several_tensors_weights_them_by_size():
+    results = mxlab.compare({"matrix": weight_like(255, 32), "bias": np.ones(1)}, "mxfp4")
+    (label,) = plots.error_by_cause(results).axes[0].get_yticklabels()
+    assert f"{256 * 32 * 4.25 / (255 * 32 + 1):.2f} bits" in label.get_text()
+
+
+def test_a_printed_summary_keeps_all_its_columns(odd):
+    shown = mxlab.summary(odd)
+    assert str(shown).splitlines()[0].split() == " ".join(shown.columns).split()
+
+
 def test_the_answer_names_the_best_and_what_is_within_noise():
     swing = np.array([1.0, 3, 1, 3])
     by_chunk = {

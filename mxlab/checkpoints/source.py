@@ -39,7 +39,7 @@ def from_hub(name: str, download: Callable[..., Any], *arguments: Any, **options
     except (errors.HfHubHTTPError, errors.EntryNotFoundError, OSError) as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(
-            f"{name} is not a path here, isn't cached, and huggingface.co didn't supply it: {cause}"
+            f"{name} is not a path here, isn't cached, and huggingface.co didn't supply it (is it misspelt?): {cause}"
         ) from None
 
 

@@ -120,6 +120,7 @@ def figures(
     causes = {"clipping": total["clipping"], "flush": total["flush"], "scale": total["rest"] - grid, "grid": grid}
     with np.errstate(divide="ignore", invalid="ignore"):
         return {
+            "value_count": count,
             "bits": Geometry(recipe.format, moved).stored_bits / count,
             "sqnr": float(metrics.decibels(total["signal"], total["error"])),
             "nmse": total["error"] / total["signal"],

@@ -86,6 +86,8 @@ def _custom_rule(function: Callable[[jax.Array], jax.Array], size: int) -> Custo
         raise InputError(f"a scale rule must be written with jax.numpy and take [blocks, values] ({cause})") from error
     if [output.shape for output in traced.out_avals] not in ([(3,)], [(3, 1)]):
         raise InputError("a scale rule must return one scale per block: reduce over the last axis")
+    if (np.asarray(function(jax.numpy.array([[-1.0], [1.0], [-4.0]]) * np.linspace(1, -0.5, size))) < 0).any():
+        raise InputError("a scale rule must not return a negative scale; take the absolute value")
     constants = b"".join(np.asarray(constant).tobytes() for constant in traced.consts)
     computation = re.sub(r"0x[0-9a-f]+", "", str(traced))
     try:
@@ -141,10 +143,14 @@ def altered(base: Format, options: Mapping[str, Any]) -> Format:
 
 
 def from_definition(definition: Mapping[str, Any]) -> Format:
-    """A new format. Left out, the block is 32, the scale type E8M0, and the rule floor or, for other types, absmax."""
+    """A new format. What is left out follows OCP's MX, except where that would clip much of most blocks."""
     if "element" not in definition:
         raise InputError("a format needs an element: eXmY, intN or a list of levels")
-    return altered(Format(grids.E2M1, 32, E8M0, "floor", Scaled()), definition)
+    element = parse_element(definition["element"])
+    # Under floor a block's peak may reach the next power of two, so a grid must come near that.
+    rule = "floor" if element.largest >= 1.5 * 2.0**element.top_exponent else "rceil"
+    defaults = {"scale_type": "f16"} if isinstance(element, Codebook) else {}
+    return altered(Format(grids.E2M1, 32, E8M0, rule, Scaled()), defaults | dict(definition))
 
 
 def names_script(rule: Any) -> bool:

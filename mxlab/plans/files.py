@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 TOKENS = "calibration_tokens"
 _KEYS = ("version", "model", "model_fingerprint", "seed", "tables", "tables_sha256", "formats", "rule")
 _RULE_KEYS = ("site", "recipe", "layers", "attention", "tensors")
-_HEADER = "# Rules apply in order, and a later one overrides an earlier one. Run with: mxlab sweep --plan FILE\n"
+_HEADER = "# A later rule overrides an earlier one. Run with: mxlab sweep --model MODEL --plan FILE\n"
 
 
 def _words(value: Any) -> list[str]:

@@ -146,7 +146,8 @@ class Plan:
         """A plan may be for one model, known by its fingerprint or else by its name."""
         if self.model_fingerprint != fingerprint and (self.model_fingerprint or self.model not in ("", name)):
             raise InputError(
-                f"plan {self.name} was made for another model, {self.model or 'unnamed'}, and not for {name}"
+                f"plan {self.name} was made for another model, {self.model or 'unnamed'}, and not for {name}; "
+                "give that one with --model"
             )
         if self.calibrated and self.calibrated.model_fingerprint not in ("", fingerprint):
             raise InputError(f"the tables in plan {self.name} were made for another model")

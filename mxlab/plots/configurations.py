@@ -24,11 +24,16 @@ MOST_CELLS = 40
 
 
 def named(runs: Runs) -> dict[str, xr.Dataset]:
-    """Runs by their models' names, numbered where those repeat."""
+    """Runs by their models' names and what else sets their KL apart, numbered where those repeat."""
     if isinstance(runs, Mapping) and not isinstance(runs, xr.Dataset):
         return dict(runs)
     listed = [runs] if isinstance(runs, xr.Dataset) else list(runs)
-    names = [str(run.attrs.get("model", "run")).rstrip("/").rpartition("/")[2] for run in listed]
+    settings = {"model": "{}", "text": "{}", "context": "context {}", "chunks": "{} chunks"}
+    shown = [key for key in settings if key == "model" or len({run.attrs.get(key) for run in listed}) > 1]
+    names = [
+        ", ".join(settings[key].format(str(run.attrs.get(key, "run")).rstrip("/").rpartition("/")[2]) for key in shown)
+        for run in listed
+    ]
     return {name + f" ({i + 1})" * (names.count(name) > 1): listed[i] for i, name in enumerate(names)}
 
 
@@ -44,6 +49,13 @@ def _interval(rows: pd.DataFrame, measured: bool) -> np.ndarray:
     )
 
 
+def _key(name: str, colour_only: bool) -> Line2D:
+    """A format's entry in a legend. Where runs share a plot, shapes stand for the runs."""
+    if colour_only:
+        return Line2D([], [], color=look(name)["color"], linewidth=5)
+    return Line2D([], [], linestyle="", **look(name))
+
+
 def _marks(
     ax: Axes, rows: pd.DataFrame, size: str, x: pd.Series, marker: str | None, entries: dict[str, Line2D]
 ) -> None:
@@ -55,7 +67,7 @@ def _marks(
         ax.errorbar(
             x[part.index], result_rows.best_kl(part), bars, linestyle="", markersize=5, elinewidth=0.8, **own, **faint
         )
-        entries.setdefault(str(name), Line2D([], [], linestyle="", **look(str(name))))
+        entries.setdefault(str(name), _key(str(name), bool(marker)))
 
 
 def _frontier_panel(
@@ -197,7 +209,7 @@ def predicted_vs_measured(results: Runs, ax: Axes | None = None) -> Axes:
                 elinewidth=0.6,
                 **look(str(name)) | marker,
             )
-            entries[str(name)] = Line2D([], [], linestyle="", **look(str(name)))
+            entries[str(name)] = _key(str(name), bool(marker))
         if marker:
             keys[run] = Line2D([], [], linestyle="", color=GREY, **marker)
         ratios += list(rows["kl_predicted"] / rows["kl"])

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from mxlab import files, plots
 from mxlab.errors import InputError
 from mxlab.plots.configurations import named
+from mxlab.plots.layers import BREAKDOWNS
 from mxlab.results import display, rows
 from mxlab.results.schema import MIXED
 
@@ -37,13 +38,14 @@ def _drawers(runs: Sequence[xr.Dataset]) -> dict[str, Callable[[], Figure]]:
     }
     drawers["predicted_vs_measured"] = functools.partial(plots.predicted_vs_measured, runs)
     if len(runs) == 1:
-        if first.attrs.get("verb") == "optimize" or MIXED in rows.table(first).iloc[-1].to_numpy():
+        searched = first.attrs.get("verb") == "optimize"
+        if searched or MIXED in rows.table(first).iloc[-1].to_numpy():
             drawers["bit_allocation"] = functools.partial(plots.bit_allocation, first)
-        drawers |= {
-            draw.__name__: functools.partial(draw, first)
-            for draw in (plots.heatmap, plots.rotation_gain, plots.kl_by_position)
-        }
-        for by in ("layer", "head", "channel", "tensor", "position"):
+        if not searched:
+            drawers["heatmap"] = functools.partial(plots.heatmap, first)
+        for draw in (plots.rotation_gain, plots.kl_by_position):
+            drawers[draw.__name__] = functools.partial(draw, first)
+        for by in BREAKDOWNS:
             drawers[f"sensitivity_{by}"] = functools.partial(plots.sensitivity, first, by=by)
     return dict(drawers)
 

@@ -14,6 +14,7 @@ from mxlab.plots.style import GREY, plain, styled
 from mxlab.results.rows import BASELINE, table
 from mxlab.results.schema import MIXED, NONE
 
+BREAKDOWNS = ("layer", "head", "channel", "tensor", "position")
 POSITION_BINS = 16
 # The first tokens draw attention as no others do.
 SINK_TOKENS = 4
@@ -33,7 +34,7 @@ def _terms(results: xr.Dataset, variable: xr.DataArray) -> dict[tuple[str, str],
     found: dict[tuple[str, str], xr.DataArray] = {}
     for label, row in table(results).iterrows():
         for site in variable["site"].values:
-            key = site, row[site] if row[site] != MIXED else str(label)
+            key = site, row[site] if row[site] != MIXED else f"{MIXED}: {label}"
             if row[site] != NONE and key not in found and site not in ("embedding", "head"):
                 own = variable.sel(configuration=label, site=site)
                 found |= {key: own} if own.notnull().any() else {}
@@ -82,9 +83,8 @@ def sensitivity(
 
     Without predictions, "layer" shows measured SQNR. `site` and `recipe` narrow the choice.
     """
-    views = ("layer", "head", "channel", "tensor", "position")
-    if by not in views:
-        raise unknown("breakdown", by, views)
+    if by not in BREAKDOWNS:
+        raise unknown("breakdown", by, BREAKDOWNS)
     variable = _variable(results, f"predicted_by_{by}", *["sqnr"] * (by == "layer"))
     (ax,) = style.panels(ax, 1, 8.0)
     if by in ("head", "channel", "tensor"):
@@ -149,6 +149,7 @@ def bit_allocation(results: xr.Dataset, ax: Axes | None = None, configuration: s
         width = 0.84 / len(sites)
         centres = bits["layer"] + (index - (len(sites) - 1) / 2) * width
         entries[site] = ax.bar(centres, bits.sel(site=site), width, color=style.PALETTE[(6, 5, 7, 8, 9)[index % 5]])
+    ax.set_xlim(-0.6, bits.sizes["layer"] - 0.4)
     style.legend(ax, entries)
     return style.finish(ax, plain(label, 70), "layer", "size (bits per value)", whole_x=True)
 

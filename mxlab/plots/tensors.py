@@ -15,27 +15,27 @@ _SHADES = ("#d9d9d9", "#9e9e9e", "#332288", "#DDCC77")
 MOST_TENSORS = 6
 
 
-def _pooled(results: xr.Dataset, values: xr.DataArray | None = None) -> xr.DataArray:
-    """NMSE, or a share of it, averaged over the tensors."""
+def _pooled(results: xr.Dataset, *factors: str) -> xr.DataArray:
+    """The product of some variables, averaged over the tensors by their sizes."""
     if "nmse" not in results or "format" not in results.dims:
         raise InputError("this plot takes the results of compare")
-    error = results["nmse"] if values is None else results["nmse"] * values
-    return error.mean("tensor") if "tensor" in error.dims else error
+    product = results[list(factors)].to_dataarray().prod("variable", skipna=False)
+    return product.weighted(results["value_count"]).mean("tensor") if "tensor" in product.dims else product
 
 
 @styled
 def error_by_cause(results: xr.Dataset, ax: Axes | None = None) -> Axes:
     """Each format's squared error, split by cause, with its size and SQNR."""
-    total = _pooled(results)
+    total = _pooled(results, "nmse")
     (ax,) = style.panels(ax, 1, 8.0, 1.4 + 0.3 * len(total))
     places, left, entries = np.arange(len(total)), np.zeros(len(total)), {}
     for (cause, name), shade in zip(CAUSES.items(), _SHADES, strict=True):
         share = np.nan_to_num(
-            100 * _pooled(results, results[f"error_{cause}"]).values / np.where(total > 0, total, np.nan)
+            100 * _pooled(results, "nmse", f"error_{cause}").values / np.where(total > 0, total, np.nan)
         )
         entries[name] = ax.barh(places, share, 0.72, left, color=shade)
         left += share
-    bits = results["bits"].mean("tensor") if "tensor" in results.dims else results["bits"]
+    bits = _pooled(results, "bits")
     quality = [f"{-10 * np.log10(error):.1f} dB" if error else "exact" for error in total.values]
     names = zip(total["format"].values, bits.values, quality, strict=True)
     ax.set_yticks(places, [f"{plain(name, 60)}  {size:.2f} bits, {sqnr}" for name, size, sqnr in names])
@@ -48,7 +48,7 @@ def error_by_cause(results: xr.Dataset, ax: Axes | None = None) -> Axes:
 def block_size(results: xr.Dataset, ax: Axes | None = None) -> Axes:
     """SQNR against block length, with a curve for each recipe that was compared at several `block=N`."""
     curves: dict[str, dict[int, float]] = {}
-    for recipe, error in _pooled(results).to_series().items():
+    for recipe, error in _pooled(results, "nmse").to_series().items():
         if (match := re.search(r":block=(\d+)(?=:|$)", recipe)) and error > 0:
             curves.setdefault(recipe.replace(match[0], ""), {})[int(match[1])] = -10 * np.log10(error)
     curves = {recipe: dict(sorted(points.items())) for recipe, points in curves.items() if len(points) > 1}

@@ -63,8 +63,9 @@ def define_format(name: str, **definition: Any) -> str:
 
     element: "eXmY", "intN" or a list of levels.
     block: a length (32), a tile such as "16x16", or "row".
-    scale_type: "e8m0" (the default), "f16", "bf16", "f32", "eXmY" or "ueXmY".
-    scale: a rule's name, or a jax.numpy function from [blocks, values] to each block's scale.
+    scale_type: "e8m0" (the default), "f16" (a list's default), "bf16", "f32", "eXmY" or "ueXmY".
+    scale: a rule's name, or a jax.numpy function from [blocks, values] to each block's scale, which multiplies
+        the levels: peak / 7 for int4.
     ties, rounding, tensor_scale: as in a recipe.
     """
     _defined[name] = user_entry(name, definition)
@@ -186,6 +187,8 @@ def parse_recipe(text: str, site: str = ARRAY, formats: Mapping[str, Entry] | No
     name = text.partition(":")[0].strip()
     entries = {**_BUILT_IN, **_defined, **(formats or {})}
     entry = entries.get(name) or entries.get(name.lower())
+    if entry is None and name.partition("=")[0].lower() in (*STEPS, *custom.OPTIONS):
+        raise InputError(f"{name!r} is an option, and joins its format with a colon, as in mxfp4:{name}")
     if entry is None:
         raise unknown("format", name.lower(), entries)
     return _parse(entry, text, site)

@@ -24,6 +24,11 @@ SETTINGS, DATASET, TABLE, REPORT, PLOTS, PIECES = (
     "pieces",
 )
 OUTPUTS = (DATASET, TABLE, REPORT, PLOTS, files.PLAN, files.PLAN_TABLES)
+_HASHED = {
+    "model_fingerprint": "another model",
+    "token_hash": "other scored tokens",
+    "calibration_hash": "other calibration tokens",
+}
 
 
 def open_results(path: str | os.PathLike[str]) -> xr.Dataset:
@@ -59,7 +64,8 @@ def claim(folder: Path, settings: Mapping[str, Any], also_writes: Iterable[str] 
         raise InputError(f"{folder} already has a {foreign[0]} that this run would replace; give another out")
     wanted = {"format_version": FORMAT_VERSION} | {name: value for name, value in settings.items() if value is not None}
     if different := [name for name, value in wanted.items() if held.get(name, value) != value]:
-        raise InputError(f"{folder} holds a run with other settings ({', '.join(different)}); give another out")
+        listed = "; ".join(_HASHED.get(name) or f"{name} {held[name]}, not {wanted[name]}" for name in different)
+        raise InputError(f"{folder} holds a run with other settings ({listed}); give another out")
     with files.replacing(folder / SETTINGS) as path:
         path.write_text(json.dumps(held | wanted, indent=1), "utf-8")
 

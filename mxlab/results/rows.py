@@ -72,11 +72,11 @@ class Choice(NamedTuple):
 
 
 def within_noise(results: xr.Dataset, rows: pd.DataFrame, first: str, second: str) -> bool:
-    """Whether a 95% t-test, paired by chunk, can't tell them apart; for predictions, whether intervals overlap."""
+    """Whether a 95% t-test of log KL, paired by chunk, can't tell them apart; or predicted intervals overlap."""
     if rows.loc[[first, second], "kl"].isna().any():
         pair = rows.loc[[first, second]]
         return bool(pair["kl_predicted_low"].max() <= pair["kl_predicted_high"].min())
-    difference = np.subtract(*results["kl_by_chunk"].sel(configuration=[first, second]).values)
+    difference = np.subtract(*np.log(results["kl_by_chunk"].sel(configuration=[first, second]).values + 1e-30))
     count = len(difference)
     return (
         count < 2

@@ -74,6 +74,7 @@ DETAILS = {
 
 # The variables of `compare`, by tensor and format.
 COMPARISON = {
+    "value_count": ("values", "size of the tensor"),
     "bits": ("bits/value", "stored size, with scales and padding"),
     "sqnr": ("dB", "signal to quantization noise ratio"),
     "nmse": ("1", "squared error over squared signal"),

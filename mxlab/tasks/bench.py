@@ -60,7 +60,7 @@ def label_of(recipes: Mapping[str, str]) -> str:
 
 class Bench:
     def __init__(self, options: RunOptions, with_text: bool = True, on_cluster: bool = False) -> None:
-        self.options, self.formats = options, user_entries(options.formats or {})
+        self.options, self.formats = options, user_entries(options.definitions)
         devices = find_devices(None if on_cluster else options.device)
         self.model = open_model(options.model)
         self.architecture = self.model.architecture
@@ -159,7 +159,7 @@ class Bench:
             names = ("model_fingerprint", "token_hash", "context", "chunks", "seed", "dtype", "device")
             folder.claim(
                 self.out,
-                {"task": "model"}
+                {"task": "sweep"}
                 | {name: known[name] for name in names}
                 | {"calibration_hash": self._calibration or None},
                 writes,

@@ -95,8 +95,11 @@ def compare(
     `data` is an array, a dict of arrays, or one or more .npy, .npz, .safetensors or .gguf files. `tensors` picks
     names by pattern, `define` adds formats as a sweep's `formats` does, and `out` is a folder to write.
     """
-    texts = options.checked("formats", DEFAULT_FORMATS if formats is None else formats or "", "words")
-    recipes, seed = [parse_recipe(text, formats=user_entries(define or {})) for text in texts], arrays.check_seed(seed)
+    entries = user_entries(define or {})
+    texts = options.checked(
+        "formats", (*(define or ()), *DEFAULT_FORMATS) if formats is None else formats or "", "words"
+    )
+    recipes, seed = [parse_recipe(text, formats=entries) for text in texts], arrays.check_seed(seed)
     every, is_bare = _sources(data)
     sources = _chosen(every, options.checked("tensors", tensors or (), "words"))
     prepared = {}

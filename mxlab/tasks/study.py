@@ -49,7 +49,7 @@ class Study:
         if strays := [name for name in lists if name not in (*sweep.LISTS, "plan")]:
             raise unknown("site", strays[0], (*sweep.LISTS, "plan"))
         options = SweepOptions.parse(fixed | lists | {"method": method, "formats": self._options.formats})
-        bench.formats = user_entries(options.formats or {})
+        bench.formats = user_entries(options.definitions)
         configurations = sweep.configurations_of(bench, sweep.grid_of(options), options)
         absent = {step.site for c in configurations for step in c.steps} - {"k", "v", *self.sites}
         if absent and method != "measure":

@@ -29,7 +29,7 @@ def default_grid(head_size: int) -> Grid:
 
 def grid_of(options: SweepOptions) -> Grid:
     """The crossed recipes, each of which has been checked."""
-    grid, formats = crossed({name: getattr(options, name) for name in LISTS}), user_entries(options.formats or {})
+    grid, formats = crossed({name: getattr(options, name) for name in LISTS}), user_entries(options.definitions)
     for site, recipe in dict.fromkeys(pair for point in grid for pair in point.items()):
         parse_recipe(recipe, site, formats)
     return grid

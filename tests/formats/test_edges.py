@@ -138,12 +138,19 @@ def test_stochastic_rounding_is_seeded_and_unbiased(recipe):
         (lambda: mxlab.define_format("flat", element=[1, 1]), "different, finite levels"),
         (lambda: mxlab.define_format("mxfp4", element="e2m1"), "built-in"),
         (lambda: mxlab.define_format("sum", element="e2m1", scale=lambda b: b.sum()), "one scale per block"),
+        (lambda: mxlab.define_format("signed", element="int4", scale=lambda b: b.min(-1)), "negative scale"),
         (lambda: mxlab.define_format("host", element="e2m1", scale=lambda b: np.asarray(b).max(-1)), "jax.numpy"),
     ],
 )
 def test_refusals(call, message):
     with pytest.raises(mxlab.InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("element", ["e3m0", [-1, -0.5, 0, 0.5, 1]])
+def test_a_new_format_s_default_scale_does_not_clip(element):
+    results = mxlab.compare(gaussian(64, 64), "new", define={"new": {"element": element}})
+    assert results["error_clipping"].item() < 1e-3
 
 
 def test_large_arrays_take_huge_pages_to_the_same_bits():
