@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import mmap
 from collections.abc import Callable
 from typing import Any
@@ -47,7 +48,7 @@ class Jitted:
         )
 
     def __call__(self, shape: tuple[int, ...], *arguments: Any) -> Array:
-        if _helps(int(np.prod(shape))) and jax.local_device_count() == 1:
+        if _helps(math.prod(shape)) and jax.local_device_count() == 1:
             # Inside a caller's own `jit` or gradient, the buffers are the caller's business.
             traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((arguments, jnp.zeros(()))))
             if not traced:
