@@ -12,8 +12,8 @@ from mxlab.formats import exact
 from mxlab.formats.format import Blocks, Fields, Format
 from mxlab.formats.geometry import Geometry
 
-# A search rereads its values many times, so on a CPU it takes them in pieces that stay in cache.
-SEARCH_PIECE = 2**20
+# On a CPU, an encoder that rereads its values takes them in pieces that stay in cache.
+PIECE_VALUES = 2**20
 
 
 class Guide(NamedTuple):
@@ -63,7 +63,7 @@ def to_blocks(fmt: Format, x: Array, guide: Guide) -> Blocks:
 
 def _in_pieces(fmt: Format, function: Callable[[Blocks], Any], blocks: Blocks) -> Any:
     count, size = blocks.values.shape
-    piece = max(SEARCH_PIECE // size, 1)
+    piece = max(PIECE_VALUES // size, 1)
     if not fmt.rereads or count <= 2 * piece or jax.default_backend() != "cpu":
         return function(blocks)
 
@@ -92,7 +92,7 @@ def fit(fmt: Format, blocks: Blocks) -> tuple[Array, Fields]:
 def _at_best_speed(fmt: Format, blocks: Blocks, function: Callable[[Format], Array]) -> Array:
     """function(fmt). A large tensor that stays far from float32's limits may take a quicker way to the same bits."""
     quick = fmt.scheme.without_extremes(fmt)
-    if quick is None or blocks.values.size < SEARCH_PIECE // 4 or jax.default_backend() != "cpu":
+    if quick is None or blocks.values.size < PIECE_VALUES // 4 or jax.default_backend() != "cpu":
         return function(fmt)
     ordinary = (exact.to_bits(blocks.peak) == 0) | ((blocks.peak > 2.0**-32) & (blocks.peak < 2.0**32))
     return lax.cond(ordinary.all(), lambda: function(quick), lambda: function(fmt))

@@ -74,8 +74,8 @@ class CustomRule:
 class Scheme(abc.ABC):
     """How a block's fields are chosen, and how they turn levels into values."""
 
-    # Whether a value's rounding depends on its place in the block.
-    positional = False
+    # Whether a value's rounding depends on its place in the block, and whether blocks have sub-blocks.
+    positional = nested = False
 
     def rules(self, fmt: "Format") -> tuple[str, ...]:
         """The scale rules on offer; "function" stands for a user's own."""
@@ -175,8 +175,8 @@ class Format:
 
     @property
     def rereads(self) -> bool:
-        """Whether the encoder rounds each value more than once."""
-        return self.searches or self.scale == "refit" or "grids" in self.fields
+        """Whether the encoder makes many passes over its values."""
+        return self.searches or self.scale == "refit" or "grids" in self.fields or self.scheme.nested
 
     def searching(self) -> "Format":
         """This format with a scale search, which importance weights need."""

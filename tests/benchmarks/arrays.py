@@ -13,7 +13,7 @@ from tests.benchmarks import peers
 from tests.benchmarks.timing import cold_and_warm, process, rate, seconds, show
 from tests.helpers import gaussian
 
-SHAPES = {"4K": (16, 256), "1M": (1024, 1024), "8M": (2048, 4096), "64M": (8192, 8192), "awkward": (10007, 100)}
+SHAPES = {"4K": (16, 256), "1M": (1024, 1024), "8M": (2048, 4096), "64M": (8192, 8192), "awkward": (10007, 104)}
 
 
 def formats(options):

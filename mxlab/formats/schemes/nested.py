@@ -25,7 +25,7 @@ class Nested(Scheme):
     """A scheme whose finest scale covers `part` values. Inside, arrays are [blocks, parts, part]."""
 
     part: int
-    positional = True
+    positional = nested = True
 
     def check(self, fmt: Format) -> None:
         if not isinstance(fmt.block, int) or fmt.block % self.unit:
