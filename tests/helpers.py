@@ -51,9 +51,14 @@ def convert(source, kind, *folders):
 def llama_perplexity(prefix, model, text, *extra, context=512, chunks=8):
     """llama-perplexity's (perplexity, KL), from a float32 cache."""
     sizes = ("-c", context, "-b", context, "--chunks", chunks, "-ctk", "f32", "-ctv", "f32", "-fa", "off")
-    output = run(prefix / "bin" / "llama-perplexity", "-m", model, "-f", text, *sizes, *extra)
-    kl = re.search(r"Mean +KLD: +([\d.]+)", output)
-    return float(re.search(r"(?:Final estimate: PPL =|Mean PPL\(Q\) +:) +([\d.]+)", output)[1]), kl and float(kl[1])
+    # llama.cpp logs from a thread that it doesn't wait for, so a busy machine can lose the last lines.
+    for _ in range(5):
+        output = run(prefix / "bin" / "llama-perplexity", "-m", model, "-f", text, *sizes, *extra)
+        perplexity = re.search(r"(?:Final estimate: PPL =|Mean PPL\(Q\) +:) +([\d.]+)", output)
+        kl = re.search(r"Mean +KLD: +([\d.]+)", output)
+        if perplexity and (kl or "--kl-divergence" not in extra):
+            return float(perplexity[1]), kl and float(kl[1])
+    raise AssertionError(output[-3000:])
 
 
 def assert_close(actual, expected, tolerance=1e-4):

@@ -164,7 +164,7 @@ def test_layer_figures_against_numpy(tiny):
 
 
 def test_nan_is_counted_and_never_turns_finite(tiny):
-    broken = {"broken": {"element": "e2m1", "scale": lambda blocks: -abs(blocks[:, 0])}}
+    broken = {"broken": {"element": "e2m1", "scale": lambda blocks: blocks[:, 0] * np.nan}}
     results = mxlab.sweep(tiny, k="broken,q8_0", formats=broken, **SMALL)
     assert results["nonfinite"].sel(k="broken") > 2 * 64 * 128
     assert np.isnan([results[name].sel(k="broken") for name in ("kl", "ppl", "top1")]).all()
