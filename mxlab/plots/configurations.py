@@ -49,25 +49,21 @@ def _interval(rows: pd.DataFrame, measured: bool) -> np.ndarray:
     )
 
 
-def _key(name: str, colour_only: bool) -> Line2D:
-    """A format's entry in a legend. Where runs share a plot, shapes stand for the runs."""
-    if colour_only:
-        return Line2D([], [], color=look(name)["color"], linewidth=5)
-    return Line2D([], [], linestyle="", **look(name))
+def _run_look(number: int, runs: Mapping[str, xr.Dataset]) -> dict[str, Any]:
+    """Colour and shape stand for a format, so runs that share a plot differ in how a mark is filled."""
+    return {"fillstyle": style.FILLS[number % len(style.FILLS)], "markersize": 7 if len(runs) > 1 else 5}
 
 
 def _marks(
-    ax: Axes, rows: pd.DataFrame, size: str, x: pd.Series, marker: str | None, entries: dict[str, Line2D]
+    ax: Axes, rows: pd.DataFrame, size: str, x: pd.Series, run_look: dict[str, Any], entries: dict[str, Line2D]
 ) -> None:
     formats = [main_recipe(row, result_rows.SIZES.get(size, ())).partition(":")[0] for _, row in rows.iterrows()]
     for (name, measured), part in rows.groupby([np.array(formats), rows["kl"].notna()], sort=False):
-        own: dict[str, Any] = look(str(name)) | ({"marker": marker} if marker else {})
+        own = look(str(name)) | run_look
         faint: dict[str, Any] = {} if measured else {"markerfacecolor": "none", "alpha": 0.5 if len(rows) > 40 else 0.9}
         bars = _interval(part, bool(measured)) if measured or len(rows) <= 40 else None
-        ax.errorbar(
-            x[part.index], result_rows.best_kl(part), bars, linestyle="", markersize=5, elinewidth=0.8, **own, **faint
-        )
-        entries.setdefault(str(name), _key(str(name), bool(marker)))
+        ax.errorbar(x[part.index], result_rows.best_kl(part), bars, linestyle="", elinewidth=0.8, **own, **faint)
+        entries.setdefault(str(name), Line2D([], [], linestyle="", **look(str(name))))
 
 
 def _frontier_panel(
@@ -84,13 +80,13 @@ def _frontier_panel(
         if rows.empty:
             continue
         x, kl = rows[size] / (1e6 if size.endswith("bytes") else 1), result_rows.best_kl(rows)
-        marker = style.MARKERS[number % len(style.MARKERS)] if len(runs) > 1 else None
-        _marks(ax, rows, size, x, marker, entries)
+        _marks(ax, rows, size, x, _run_look(number, runs), entries)
         trusted = rows.index[rows["kl"].notna()] if rows["kl"].notna().any() else rows.index
         front = trusted[result_rows.pareto(x[trusted].to_numpy(), kl[trusted].to_numpy())[::-1]]
         line: dict[str, Any] = {"color": GREY, "linewidth": 1, "linestyle": style.LINES[number % len(style.LINES)]}
         ax.step(x[front], kl[front], where="post", zorder=1, **line)
-        keys[run if len(runs) > 1 else "Pareto front"] = Line2D([], [], marker=marker, **line)
+        name, marker = (run, "o") if len(runs) > 1 else ("Pareto front", "")
+        keys[name] = Line2D([], [], marker=marker, **line, **_run_look(number, runs))
         if rows["kl"].isna().any():
             keys["predicted"] = Line2D([], [], linestyle="", marker="o", color=GREY, markerfacecolor="none")
         if "search_kl" in results and size in results["search_size"]:
@@ -107,7 +103,9 @@ def _frontier_panel(
     if ranked:
         style.logarithmic(ax, "y")
     units, meaning = SUMMARIES[size]
-    title = " and ".join(runs) + f" ({hidden} with zero or no KL not shown)" * bool(hidden)
+    title = (
+        next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs"
+    ) + f" ({hidden} with zero or no KL not shown)" * bool(hidden)
     style.finish(ax, plain(title, 70), f"{meaning} ({'MB' if units == 'bytes' else 'bits per value'})", KL)
     style.legend(ax, keys | entries, 18)
     labelled = [entry[1:] for entry in sorted(ranked, key=lambda entry: entry[0])]
@@ -195,7 +193,6 @@ def predicted_vs_measured(results: Runs, ax: Axes | None = None) -> Axes:
     (ax,) = style.panels(ax, 1, 6.4, 4.8)
     for number, (run, own) in enumerate(runs.items()):
         rows = result_rows.table(own).query("kl > 0 and kl_predicted > 0")
-        marker: dict[str, Any] = {"marker": style.MARKERS[number % len(style.MARKERS)]} if len(runs) > 1 else {}
         for name, part in rows.groupby(
             np.array([main_recipe(row).partition(":")[0] for _, row in rows.iterrows()]), sort=False
         ):
@@ -205,13 +202,12 @@ def predicted_vs_measured(results: Runs, ax: Axes | None = None) -> Axes:
                 part["kl_predicted"],
                 *errors,
                 linestyle="",
-                markersize=4,
                 elinewidth=0.6,
-                **look(str(name)) | marker,
+                **look(str(name)) | _run_look(number, runs),
             )
-            entries[str(name)] = _key(str(name), bool(marker))
-        if marker:
-            keys[run] = Line2D([], [], linestyle="", color=GREY, **marker)
+            entries[str(name)] = Line2D([], [], linestyle="", **look(str(name)))
+        if len(runs) > 1:
+            keys[run] = Line2D([], [], linestyle="", marker="o", color=GREY, **_run_look(number, runs))
         ratios += list(rows["kl_predicted"] / rows["kl"])
     if not ratios:
         raise InputError("these results have no configuration that is both predicted and measured; use method=both")

@@ -49,7 +49,10 @@ def place(ax: Axes, labelled: Sequence[tuple[str, float, float]], marks: np.ndar
             inside = frame.contains(*box.min) and frame.contains(*box.max)
             crossed = any(box.padded(2 * scale).overlaps(other) or other.count_contains(leader) for other in taken)
             misleads = (np.hypot(*(neighbours - spot).T) < (8 if led else radius + 1) * scale).any()
-            if inside and not (crossed or misleads or box.padded(2.2 * scale).count_contains(obstacles)):
+            covers = box.padded(2.2 * scale).count_contains(obstacles) + box.padded(4 * scale).count_contains(
+                neighbours
+            )
+            if inside and not (crossed or misleads or covers):
                 arrow = _LEADER | {"relpos": (float(on_left), 0.5)} if led else None
                 ax.annotate(text, (x, y), tuple(offset), arrowprops=arrow, ha="right" if on_left else "left", **_TEXT)
                 taken.append(box)

@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#332288", "#999933", "#882255", "#333333")
 MARKERS = "osD^vP<>Xh"
 LINES = ("-", "--", ":", "-.")
+FILLS = ("full", "left", "bottom", "right", "top")
 MOST_LINES = 12
 SEQUENTIAL, GREY = "YlGnBu", "#777777"
 _COMMON = ("mxfp4", "nvfp4", "q4_0", "mxfp8", "rocmfp4", "mxfp6", "q8_0", "iq4_nl", "turboquant4", "mixed")

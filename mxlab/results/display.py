@@ -75,8 +75,8 @@ def summary(results: xr.Dataset) -> pd.DataFrame:
     shown: dict[str, Any] = {
         HEADINGS[size]: [size_text(size, value) for value in rows[size]] for size in sizes_in_play(rows)
     }
-    if (rows["table_bytes"] > 0).any():
-        shown["tables MB"] = [figure(value / 1e6, 2) for value in rows["table_bytes"]]
+    if (rows["table_bytes"] >= 1e4).any():
+        shown["tables MB"] = [f"{value / 1e6:.2f}" for value in rows["table_bytes"]]
     if "predict" not in results.attrs.get("method", ""):
         shown["KL"] = [_with_error(*pair, 3) for pair in zip(rows["kl"], rows["kl_se"], strict=True)]
         shown["perplexity"] = [figure(value, 6 if value < 100 else 5) for value in rows["ppl"]]
