@@ -49,6 +49,10 @@ def _interval(rows: pd.DataFrame, measured: bool) -> np.ndarray:
     )
 
 
+def _format_key(name: str) -> Line2D:
+    return Line2D([], [], linestyle="", **look(name))
+
+
 def _run_look(number: int, runs: Mapping[str, xr.Dataset]) -> dict[str, Any]:
     """Colour and shape stand for a format, so runs that share a plot differ in how a mark is filled."""
     return {"fillstyle": style.FILLS[number % len(style.FILLS)], "markersize": 7 if len(runs) > 1 else 5}
@@ -63,7 +67,7 @@ def _marks(
         faint: dict[str, Any] = {} if measured else {"markerfacecolor": "none", "alpha": 0.5 if len(rows) > 40 else 0.9}
         bars = _interval(part, bool(measured)) if measured or len(rows) <= 40 else None
         ax.errorbar(x[part.index], result_rows.best_kl(part), bars, linestyle="", elinewidth=0.8, **own, **faint)
-        entries.setdefault(str(name), Line2D([], [], linestyle="", **look(str(name))))
+        entries.setdefault(str(name), _format_key(str(name)))
 
 
 def _frontier_panel(
@@ -205,7 +209,7 @@ def predicted_vs_measured(results: Runs, ax: Axes | None = None) -> Axes:
                 elinewidth=0.6,
                 **look(str(name)) | _run_look(number, runs),
             )
-            entries[str(name)] = Line2D([], [], linestyle="", **look(str(name)))
+            entries[str(name)] = _format_key(str(name))
         if len(runs) > 1:
             keys[run] = Line2D([], [], linestyle="", marker="o", color=GREY, **_run_look(number, runs))
         ratios += list(rows["kl_predicted"] / rows["kl"])

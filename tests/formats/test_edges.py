@@ -100,7 +100,9 @@ def test_jit_vmap_and_the_straight_through_gradient(recipe):
     assert_same_bits(jax.jit(lambda part: mxlab.dequantize(mxlab.quantize(part, recipe)))(x[0]), expected[0])
 
 
-@pytest.mark.parametrize("recipe", ["rocmfp4", "iq4_nl:imatrix", "q4_k", "int6:scale=mse", "mxfp4_macro", "mx6"])
+@pytest.mark.parametrize(
+    "recipe", ["rocmfp4", "q4_0:scale=mse", "iq4_nl:imatrix", "q4_k", "int6:scale=mse", "mxfp4_macro", "mx6"]
+)
 def test_a_large_array_equals_its_parts(recipe):
     x = weight_like(2100, 1024)
     options = {"imatrix": np.abs(gaussian(1024))} if "imatrix" in recipe else {}
