@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import inspect
 import re
-import shlex
 import shutil
 import sys
 from collections.abc import Callable
@@ -21,7 +20,14 @@ from mxlab.errors import InputError
 from mxlab.strings import aligned
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-_TYPES: dict[str, Any] = {"words": list[str], "paths": list[str], "whole": int, "number": float, "flag": bool}
+_TYPES: dict[str, Any] = {
+    "words": list[str],
+    "paths": list[str],
+    "whole": int,
+    "number": float,
+    "flag": bool,
+    "switch": bool,
+}
 SHOWN_ROWS = 60
 
 
@@ -33,9 +39,9 @@ def _with_options(kind: type[options.ModelOptions]) -> Callable[[Callable[..., N
         for part in sorted(dataclasses.fields(kind), key=lambda part: part.name not in kind.__annotations__):
             if part.metadata["kind"] != "object":
                 default = f"  [default: {part.default}]" * bool(part.default)
-                flag = typer.Option(
-                    f"--{part.name.replace('_', '-')}", help=part.metadata["help"] + default, show_default=False
-                )
+                name = part.name.replace("_", "-")
+                forms = f"--{name}/--no-{name}" if part.metadata["kind"] == "switch" else f"--{name}"
+                flag = typer.Option(forms, help=part.metadata["help"] + default, show_default=False)
                 annotation: Any = Annotated[_TYPES.get(part.metadata["kind"], str) | None, flag]
                 parameters.append(
                     inspect.Parameter(part.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
@@ -83,8 +89,8 @@ def _show(results: Any, out: str | Path | None) -> None:
         )
     if "noise_floor_kl" in results.attrs:
         print(f"\nNoise floor of {results.attrs['dtype']}: KL {display.figure(results.attrs['noise_floor_kl'])}")
-    if "needs" in results.attrs:
-        print(f"\n{results.attrs['needs']}")
+    for text in filter(None, map(results.attrs.get, ("notes", "needs"))):
+        print(f"\n{text}")
     if out:
         print(f"\nResults are in {out}")
 
@@ -101,7 +107,7 @@ def sweep(
     parsed = _with_default_out(options.SweepOptions.parse(options.with_file(file, given)), "sweep")
     from mxlab.tasks import sweep as task
 
-    _show(task.run(parsed, shlex.join(["mxlab", *sys.argv[1:]]) if parsed.formats else None), parsed.out)
+    _show(task.run(parsed), parsed.out)
 
 
 @_with_options(options.OptimizeOptions)
@@ -133,12 +139,11 @@ def compare(
     tensors: Annotated[list[str] | None, typer.Option(help="Only tensors whose names match, as in '*.k'.")] = None,
     axis: Annotated[int, typer.Option(help="The axis that blocks run along.")] = -1,
     seed: Annotated[int, typer.Option(help="For random signs and stochastic rounding.")] = 0,
-    define: Annotated[str | None, typer.Option(help="A .toml file with [formats.NAME] tables.")] = None,
+    define: Annotated[str | None, typer.Option(help=options.DEFINE_HELP)] = None,
     out: Annotated[str | None, typer.Option(help="A folder for the results and plots.")] = None,
 ) -> None:
     """Compare formats on your own tensors."""
-    defined = options.definitions_in(define) if define else None
-    _show(mxlab.compare(paths, formats, axis=axis, tensors=tensors, seed=seed, define=defined, out=out), out)
+    _show(mxlab.compare(paths, formats, axis=axis, tensors=tensors, seed=seed, define=define, out=out), out)
 
 
 @app.command()
@@ -196,3 +201,7 @@ def main() -> None:
         app(prog_name="mxlab")
     except (InputError, OSError) as error:
         sys.exit("mxlab: " + " ".join(str(error).split()))
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))):
+            raise
+        sys.exit(f"mxlab: out of memory; finished work is kept. {str(error).partition(chr(10))[0]}")

@@ -52,6 +52,20 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+def stamp(path: Path) -> tuple[int, ...]:
+    """What changes whenever the file is written or replaced. Unlike mtime, ctime can't be set back."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def check_unchanged(path: Path, earlier: tuple[int, ...]) -> None:
+    if stamp(path) != earlier:
+        raise InputError(f"{path} has changed since it was opened; start the run or the Study again")
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text("utf-8-sig"))

@@ -106,9 +106,3 @@ def merged(baseline: Slice, other: Slice) -> TokenScores:
     kl = np.maximum((np.exp(log_p) * (other.kl + log_p - log_q)).sum(0), 0)
     same_top = (top_token(baseline) == top_token(other)).all(0) & np.isfinite(kl)
     return TokenScores(kl, loss(other), same_top, np.exp(-loss(other)) - np.exp(-loss(baseline)))
-
-
-def standard_error(by_chunk: np.ndarray) -> np.ndarray:
-    """Of the mean over the last axis; unknown with one chunk."""
-    count = by_chunk.shape[-1]
-    return by_chunk.std(-1, ddof=1) / np.sqrt(count) if count > 1 else np.full(by_chunk.shape[:-1], np.nan)

@@ -1,7 +1,6 @@
 """The options of the commands that run a model, defined once for Python, the command line and sweep files."""
 
 import dataclasses
-import functools
 import math
 import os
 import re
@@ -18,11 +17,14 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 SITES = ("k", "v", "q", "weights", "activations", "embedding", "head")
 METHODS = ("measure", "predict", "both", "frontier")
 MAX_SEED = 2**31 - 1
+DEFINE_HELP = "Formats of your own: a .toml file of [formats.NAME] tables, or a .py script to run."
 Words = tuple[str, ...]
 
 
 def option(kind: str, default: Any, help: str, **limits: Any) -> Any:
-    """`kind` is text, path, words (split at commas), paths, whole, number, flag or object (Python and files only)."""
+    """`kind` is text, path, words (split at commas), paths, whole, number, flag, switch (a flag with a --no- form),
+    layers, address or object (Python and files only).
+    """
     return field(default=default, metadata={"kind": kind, "help": help, **limits})
 
 
@@ -59,7 +61,7 @@ def checked(
         if kind == "number" and float(value) <= 0:
             raise InputError(f"{name} must be above zero, not {value}")
         return int(float(value)) if kind == "whole" else float(value)
-    if kind == "flag" and not isinstance(value, bool):
+    if kind in ("flag", "switch") and not isinstance(value, bool):
         raise InputError(f"{name} must be true or false, not {value!r}")
     if kind == "layers":
         return ",".join(map(str, _several(value)))
@@ -77,6 +79,9 @@ class ModelOptions:
     context: int = option("whole", 512, "Tokens in a chunk. The second half of each is scored.", least=4)
     chunks: int = option("whole", 8, "Chunks of text.", least=1)
     device: str | None = option("text", None, "cpu, gpu, tpu, or one device such as gpu:1. By default, JAX's choice.")
+    bos: bool | None = option(
+        "switch", None, "Start each chunk with the BOS token, or don't. By default, as the model's own runtime does."
+    )
     quiet: bool = option("flag", False, "Show no progress bars.")
 
     @classmethod
@@ -99,7 +104,10 @@ class ModelOptions:
             ):
                 continue
             for item in value if kind == "paths" else [",".join(value) if kind == "words" else value]:
-                words += [flag] if kind == "flag" else [flag, str(getattr(item, "name", item))]
+                if kind in ("flag", "switch"):
+                    words.append(flag if value else flag.replace("--", "--no-"))
+                else:
+                    words += [flag, str(getattr(item, "name", item))]
         return shlex.join(words)
 
 
@@ -109,15 +117,23 @@ class RunOptions(ModelOptions):
         "path", None, "Text for calibrated steps, or wikitext2. By default, a bundled text."
     )
     calibration_chunks: int = option("whole", 32, "The most chunks of 512 tokens to calibrate on.", least=1)
-    seed: int = option("whole", 0, "For random signs, stochastic rounding and predictions.", most=MAX_SEED)
+    seed: int | None = option(
+        "whole",
+        None,
+        "For random signs, stochastic rounding and predictions. By default, a plan's own or 0.",
+        most=MAX_SEED,
+    )
+    cache_tokens: int | None = option(
+        "whole",
+        None,
+        "The cached tokens that calibrated tables are spread over. By default, the context.",
+        least=1,
+        most=2**40,
+    )
     dtype: str = option("text", "float32", "The operands of linear layers.", choices=("float32", "bfloat16"))
     formats: Mapping[str, Any] | None = option("object", None, "Formats of your own, by name.")
-    define: str | None = option("path", None, "A .toml file with formats of your own, as [formats.NAME] tables.")
+    define: str | None = option("path", None, DEFINE_HELP)
     out: str | None = option("text", None, "The folder for results, and for what a resumed run needs.")
-
-    @functools.cached_property
-    def definitions(self) -> Any:
-        return definitions_in(self.define) | dict(self.formats or {}) if self.define else self.formats or {}
 
 
 @dataclass(frozen=True)
@@ -128,7 +144,7 @@ class SweepOptions(RunOptions):
     q: Words = _recipes("a round trip of the queries")
     weights: Words = _recipes("the blocks' linear layers")
     activations: Words = _recipes("those layers' inputs")
-    embedding: Words = _recipes("the token embedding")
+    embedding: Words = _recipes("the token embedding, and a head tied to it unless --head is given")
     head: Words = _recipes("the output layer")
     plan: tuple[Any, ...] = option("paths", (), "A plan file or a preset's name. May be repeated.")
     against: Words = option("paths", (), "A quantized checkpoint of the same model to score. May be repeated.")
@@ -157,7 +173,7 @@ class ExportOptions(RunOptions):
     out: str | None = option("text", None, "A .gguf file, or a folder for compressed-tensors.")
     weights: Words = option("words", (), "The recipe for the blocks' linear layers.")
     embedding: Words = option("words", (), "The recipe for the token embedding, and for a head tied to it.")
-    head: Words = option("words", (), "The recipe for an untied output layer.")
+    head: Words = option("words", (), "The recipe for the output layer. A tied one then becomes a tensor of its own.")
     plan: tuple[Any, ...] = option("paths", (), "A plan file or a preset's name.")
 
 
@@ -194,17 +210,17 @@ def from_file(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} sets no options")
     if "rule" in given:
         raise InputError(f"{path} is a plan, and not a sweep file; give it after --plan")
-    for definition in given["formats"].values() if isinstance(given.get("formats"), dict) else ():
-        if isinstance(definition, dict) and ".py:" in str(definition.get("scale")):
-            script, _, function = definition["scale"].rpartition(":")
-            definition["scale"] = f"{beside(script)}:{function}"
     return given
 
 
-def definitions_in(file: str) -> dict[str, Any]:
-    formats = from_file(Path(file).expanduser()).get("formats")
+def is_script(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() == ".py"
+
+
+def definitions_in(path: Path) -> dict[str, Any]:
+    formats = from_file(path).get("formats")
     if not (formats and isinstance(formats, dict)):
-        raise InputError(f"{file} has no [formats.NAME] table")
+        raise InputError(f"{path} has no [formats.NAME] table")
     return formats
 
 
@@ -214,5 +230,9 @@ def with_file(first: str | os.PathLike[str] | None, given: Mapping[str, Any]) ->
         return dict(given) if first is None else {"model": first, **given}
     stored = from_file(Path(first).expanduser())
     given = {name: value for name, value in given.items() if value is not None}
+    # A scheduler can send its client any code.
+    if "scheduler" in stored or is_script(str(stored.get("define"))):
+        name = "scheduler" if "scheduler" in stored else "define"
+        raise InputError(f"{first} sets {name}, and a file never runs code; remove that, and give --{name} yourself")
     replaced = ({"k", "v"} if "kv" in given else set()) | ({"kv"} if {"k", "v"} & set(given) else set())
     return {name: value for name, value in stored.items() if name not in replaced} | given

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 import zipfile
 from pathlib import Path
 from typing import IO
@@ -20,6 +21,23 @@ _WIKITEXT_MEMBERS = {"evaluation": "wikitext-2-raw/wiki.test.raw", "calibration"
 CUT_MARGIN = 512
 # A calibration chunk that repeats a run of this many evaluated tokens is left out.
 OVERLAP = 32
+# Files whose text lies inside records or markup, which a model would be scored on in its place.
+_STRUCTURED_SUFFIXES = re.compile(
+    r"\.(json|jsonl|ndjson|ipynb|csv|tsv|ya?ml|xml|html?|parquet|arrow|feather|pdf|rtf|docx?|odt|epub|xlsx?|zip|gz|zst)"
+)
+_STRUCTURED_STARTS = {
+    "JSON": r'[\s\[]*\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^\n]*"\s*[,\]]|\s*\[\s*(\d+\s*,\s*)+\d+\s*\]\s*(\n|$)',
+    "PDF": r"%PDF-",
+    "RTF": r"\{\\rtf",
+    "HTML or XML": r"(?i)\s*<(!doctype html|html[ >]|\?xml )",
+}
+
+
+def _refuse_structured(source: str | None, start: str) -> None:
+    suffix = _STRUCTURED_SUFFIXES.fullmatch(Path(source or "").suffix.lower())
+    kinds = [kind for kind, pattern in _STRUCTURED_STARTS.items() if re.match(pattern, start)]
+    if kind := suffix[1].upper() if suffix else next(iter(kinds), None):
+        raise InputError(f"{source} holds {kind}, and mxlab reads plain text; save the text inside it as a .txt file")
 
 
 def _open(source: str | None, role: str) -> IO[bytes]:
@@ -32,10 +50,9 @@ def _open(source: str | None, role: str) -> IO[bytes]:
     return Path(source).expanduser().open("rb")
 
 
-def _tokens(model: Model, source: str | None, role: str, wanted: int) -> tuple[list[int], int | None]:
-    """The text's first `wanted` tokens or all of them, and BOS if the tokenizer adds it."""
-    probe = model.tokenizer.encode("a")
-    bos = probe.ids[0] if probe.ids and probe.sequence_ids[0] is None else None
+def _tokens(model: Model, source: str | None, role: str, wanted: int, bos: int | None) -> list[int]:
+    """The text's first `wanted` tokens or all of them, after `bos` if there is one."""
+    _refuse_structured(source, "")
     text, step = "", 5 * (wanted + CUT_MARGIN)
     try:
         with io.TextIOWrapper(_open(source, role), encoding="utf-8-sig") as stream:
@@ -43,6 +60,7 @@ def _tokens(model: Model, source: str | None, role: str, wanted: int) -> tuple[l
                 step = min(step, 2**24 + len(text))
                 more = stream.read(step)
                 text, ended = text + more, len(more) < step
+                _refuse_structured(source, text[:4096])
                 if "\0" in more:
                     raise InputError(f"{source} holds NUL bytes, so it isn't UTF-8 text; save it as UTF-8")
                 ids = model.tokenizer.encode(text.removesuffix("\n"), add_special_tokens=False).ids
@@ -55,7 +73,7 @@ def _tokens(model: Model, source: str | None, role: str, wanted: int) -> tuple[l
         raise InputError(f"can't read the {role} text {source}: {error.strerror}") from None
     if ids and max(ids) >= model.architecture.vocabulary:
         raise InputError(f"the tokenizer gives id {max(ids)}, past the model's {model.architecture.vocabulary} tokens")
-    return [*([] if bos is None else [bos]), *ids][:wanted], bos
+    return [*([] if bos is None else [bos]), *ids][:wanted]
 
 
 def _chunked(tokens: list[int], bos: int | None, context: int) -> np.ndarray:
@@ -65,10 +83,10 @@ def _chunked(tokens: list[int], bos: int | None, context: int) -> np.ndarray:
     return chunks
 
 
-def evaluation_chunks(model: Model, source: str | None, context: int, count: int) -> np.ndarray:
+def evaluation_chunks(model: Model, source: str | None, context: int, count: int, bos: int | None) -> np.ndarray:
     if context > model.architecture.max_context:
         raise InputError(f"context {context} is past the model's limit of {model.architecture.max_context}")
-    tokens, bos = _tokens(model, source, "evaluation", context * count)
+    tokens = _tokens(model, source, "evaluation", context * count, bos)
     if len(tokens) < context * count:
         raise InputError(
             f"the text is too short: {source or 'the bundled text'} has {len(tokens)} tokens, and {count} chunks of "
@@ -88,9 +106,11 @@ def overlaps(chunks: np.ndarray, evaluated: np.ndarray) -> np.ndarray:
     return np.array([not scored.isdisjoint(runs(chunk)) for chunk in chunks], bool)
 
 
-def calibration_chunks(model: Model, source: str | None, evaluated: np.ndarray, context: int, most: int) -> np.ndarray:
+def calibration_chunks(
+    model: Model, source: str | None, evaluated: np.ndarray, context: int, most: int, bos: int | None
+) -> np.ndarray:
     """Up to `most` chunks, none of which shares a passage with the evaluated ones."""
-    chunks = _chunked(*_tokens(model, source, "calibration", context * (most + 2) + evaluated.size), context)
+    chunks = _chunked(_tokens(model, source, "calibration", context * (most + 2) + evaluated.size, bos), bos, context)
     apart = chunks[~overlaps(chunks, evaluated)][:most]
     if not len(apart):
         name = source or "the bundled calibration text"

@@ -1,11 +1,16 @@
+import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import ml_dtypes
 import numpy as np
 
+from mxlab.checkpoints import gguf_files
+from mxlab.exports import gguf_keys
 from mxlab.options import RunOptions
 from mxlab.tasks.bench import Bench
 
@@ -71,3 +76,31 @@ def assert_close(actual, expected, tolerance=1e-4):
 def bench_of(folder, **options):
     """A bench on a few short chunks of the bundled text."""
     return Bench(RunOptions.parse({"model": folder, **SMALL, **options}))
+
+
+def edited(folder, target, drop=(), **changes):
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    (target / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in drop} | changes))
+    return target
+
+
+def rewritten(source, target, **changes):
+    """The GGUF file with some of its architecture's keys set, or dropped by None."""
+    contents = gguf_files.open_gguf(source)
+    kind = contents.metadata["general.architecture"]
+    named = {
+        key if key.startswith(("tokenizer", "general")) else f"{kind}.{key}": value for key, value in changes.items()
+    }
+    writer = gguf_keys.Writer(target, kind)
+    writer.add_keys({key: x for key, x in (gguf_keys.copied(contents, kind) | named).items() if x is not None})
+    for tensor in gguf.GGUFReader(source).tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    return target

@@ -13,7 +13,7 @@ from tests import generated
 
 PAGES = [generated.ROOT / "README.md", *sorted((generated.ROOT / "docs").glob("*.md"))]
 # Each part may import those before it.
-LAYERS = "errors files strings bundle options formats recipes metrics checkpoints models text plans"
+LAYERS = "errors files strings bundle options formats recipes metrics intervals checkpoints models text plans"
 LAYERS += " engine exports results plots tasks cli"
 
 

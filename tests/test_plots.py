@@ -9,6 +9,7 @@ import matplotlib.text
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 
 import mxlab
 from mxlab import plots
@@ -154,3 +155,33 @@ def test_results_of_a_newer_format_are_refused(odd, tmp_path):
     odd.assign_attrs(format_version=2).to_netcdf(tmp_path / "results.nc", engine="h5netcdf")
     with pytest.raises(mxlab.InputError, match="format version 2"):
         mxlab.open_results(tmp_path)
+
+
+def sized(**points):
+    """Made-up results from label=(bits, KL)."""
+    found = [
+        schema.Row(name, "", {"k": name}, {"k": name}, {"kv_bits": bits, "kl": kl, "nonfinite": 0})
+        for name, (bits, kl) in points.items()
+    ]
+    return schema.dataset(found, {}, {}, {})
+
+
+def test_sizes_that_differ_by_a_tensor_scale_get_a_plain_axis():
+    (ax,) = plots.frontier(sized(nvfp4=(4.50006, 0.188), q4_0=(4.5, 0.205))).axes
+    ax.figure.draw_without_rendering()
+    assert not ax.xaxis.get_offset_text().get_text()
+    assert all(4 < float(label.get_text()) < 5 for label in ax.get_xticklabels())
+    assert np.ptp(ax.get_xlim()) > 0.4
+
+
+def test_the_front_s_line_passes_through_no_loser():
+    (ax,) = plots.frontier(sized(small=(4.25, 0.4), loser=(4.5, 0.2), best=(4.5, 0.1), large=(6, 0.01))).axes
+    (line,) = (line.get_xydata() for line in ax.lines if line.get_linestyle() == "-")
+    segments = [pair.tolist() for pair in np.stack([line[:-1], line[1:]], 1) if np.isfinite(pair).all()]
+    assert segments == [[[4.25, 0.4], [4.5, 0.4]], [[4.5, 0.1], [6, 0.1]]]
+
+
+def test_a_slice_of_joined_results_has_its_own_title():
+    runs = [sized(q4_0=(4.5, kl)).assign_attrs(model=name) for name, kl in (("first", 0.1), ("second", 0.2))]
+    joined = xr.concat(list(map(schema.with_run_settings, runs)), "run")
+    assert [plots.frontier(joined.isel(run=i)).axes[0].get_title("left") for i in (0, 1)] == ["first", "second"]

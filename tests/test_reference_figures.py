@@ -3,10 +3,14 @@
 The cases with `--real` alone stand for each kind; `--all-figures` adds the rest, which takes five minutes more.
 """
 
+import jax
+import numpy as np
 import pytest
 
 import mxlab
+from mxlab.engine.quantizers import Quantizers
 from mxlab.options import DEFAULT_MODEL
+from mxlab.recipes import tables
 
 pytestmark = pytest.mark.real
 # (relative in perplexity, relative in KL, absolute in KL)
@@ -14,6 +18,8 @@ WEIGHTS, OTHER_TIES, FORK = (0.0005, 0.01, 0), (0.005, 0.02, 0), (0.005, 0.03, 0
 FINE, COARSE = (0.003, 0.1, 0), (0.025, 0.1, 0)
 # llama.cpp also rounds Q and activations.
 ITS_WEIGHTS, ITS_FINE, ITS_COARSE = (0.007, 0.02, 6e-4), (0.005, 0.1, 6e-4), (0.027, 0.15, 6e-4)
+# The reference takes this cache's tensor scale from each scored chunk, later tokens included.
+NVFP4_CACHE = 17.7699, 0.05747
 
 
 def llama_cpp(k, v, rotated):
@@ -25,7 +31,7 @@ def rotated_k(name):
 
 
 MAIN = [
-    ({"weights": "nvfp4"}, 20.5783, 0.18830, WEIGHTS),
+    ({"weights": "nvfp4:tensor_scale=separate"}, 20.5783, 0.18830, WEIGHTS),
     (llama_cpp("q4_0", "q4_0", True), 17.2544, 0.02928, ITS_COARSE),
 ]
 OTHERS = [
@@ -33,7 +39,6 @@ OTHERS = [
     ({"kv": "mxfp4"}, 19.1565, 0.12460, COARSE),
     ({"kv": "mxfp8"}, 17.0328, 0.00778, FINE),
     ({"kv": "mxfp6_e2m3"}, 17.0158, 0.00541, FINE),
-    ({"kv": "nvfp4"}, 17.7699, 0.05747, COARSE),
     ({"kv": "q4_0"}, 18.1606, 0.06416, COARSE),
     (rotated_k("mxfp6_e2m3"), 16.9273, 0.00288, FINE),
     (rotated_k("mxfp4"), 18.3257, 0.06233, COARSE),
@@ -87,3 +92,23 @@ def test_gpt2(shared, request, subtests):
     cases = [(rotated_k("mxfp4"), 27.7048, 0.07184, COARSE)]
     cases += [({"kv": "mxfp4"}, 29.2064, 0.10314, COARSE)] * request.config.getoption("--all-figures")
     check("openai-community/gpt2", shared / "corpus" / "wiki.test.raw", 25.81080, cases, subtests)
+
+
+@pytest.mark.all_figures
+def test_an_nvfp4_cache_whose_tensor_scale_looks_ahead_as_the_reference_s_does(shared, subtests, monkeypatch):
+    by_chunk = jax.vmap(lambda x: mxlab.fake_quantize(x, "nvfp4"))
+    monkeypatch.setattr(Quantizers, "flowing", lambda self, step, first, x, counted: (by_chunk(x), None))
+    cases = [({"kv": "nvfp4:tensor_scale=none"}, *NVFP4_CACHE, COARSE)]
+    check(DEFAULT_MODEL, shared / "corpus" / "wiki.test.raw", 16.95245, cases, subtests)
+
+
+@pytest.mark.all_figures
+def test_an_nvfp4_cache_over_calibrated_tensor_scales(shared, monkeypatch):
+    """Where a fixed scale falls within its octave moves the result, and the reference's falls anew in each chunk."""
+    figures = []
+    for headroom in tables.HEADROOM * 2 ** (np.arange(4) / 4):
+        monkeypatch.setattr(tables, "HEADROOM", headroom)
+        results = mxlab.sweep(text=shared / "corpus" / "wiki.test.raw", kv="nvfp4", quiet=True)
+        figures.append(mxlab.table(results)[["ppl", "kl"]].iloc[-1])
+    for ours, theirs, tolerance in zip(np.mean(figures, 0), NVFP4_CACHE, COARSE, strict=False):
+        assert ours == pytest.approx(theirs, rel=tolerance)

@@ -28,11 +28,12 @@ _STRING, _ARRAY = 8, 9
 
 @dataclass
 class Contents:
-    """`types` has each key's value type, then its items' if it is an array."""
+    """`spans` places each key's type and value in the first file. `raw` has a quantized tensor's id and bytes."""
 
     files: list[Path] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
-    types: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    spans: dict[str, slice] = field(default_factory=dict)
+    raw: dict[str, tuple[int, Tensor]] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
 
@@ -62,12 +63,12 @@ class _Header:
         self.room_for(count * 8 if kind == _STRING else count)
         return [self.text() for _ in range(count)] if kind == _STRING else self.numbers(_NUMBERS[kind], count)
 
-    def entry(self) -> tuple[str, tuple[int, ...], Any]:
-        key, (kind,) = self.text(), self.numbers("I")
+    def value(self) -> Any:
+        (kind,) = self.numbers("I")
         if kind != _ARRAY:
-            return key, (kind,), self.values(kind, 1)[0]
+            return self.values(kind, 1)[0]
         (item,), (count,) = self.numbers("I"), self.numbers("Q")
-        return key, (kind, item), self.values(item, count)
+        return self.values(item, count)
 
 
 def _block_layout(name: str, type_id: int) -> tuple[int, int]:
@@ -90,18 +91,22 @@ def _decoded(type_id: int, data: np.ndarray, width: int) -> np.ndarray:
     return np.asarray(codec.decode(fmt, Layout(Geometry(fmt, shape)).unpack(data.reshape(-1)), shape))
 
 
-def _tensor(path: Path, name: str, shape: tuple[int, ...], type_id: int, offset: int) -> Tensor:
+def _stored(path: Path, name: str, shape: tuple[int, ...], type_id: int, offset: int) -> Tensor:
     values, size = _block_layout(name, type_id)
     if not shape or shape[-1] % values or offset + math.prod(shape) // values * size > path.stat().st_size:
         raise InputError(f"{path} is truncated or damaged: its header claims more for {name} than the file holds")
     if type_id in PLAIN_TYPES:
         return in_file(path, offset, shape, PLAIN_TYPES[type_id])
+    return in_file(path, offset, (*(shape[:-1] or (1,)), shape[-1] // values * size), np.uint8)
+
+
+def _decoding(name: str, shape: tuple[int, ...], type_id: int, stored: Tensor) -> Tensor:
+    values, size = _block_layout(name, type_id)
     kind = ROCM_TYPES.get(type_id) or gguf.GGMLQuantizationType(type_id).name.lower()
     try:
         _decoded(type_id, np.zeros((1, size), np.uint8), values)
     except NotImplementedError:
         raise InputError(f"tensor {name} has the type {kind}, which mxlab doesn't read") from None
-    stored = in_file(path, offset, (*(shape[:-1] or (1,)), shape[-1] // values * size), np.uint8)
     matrix = Tensor(
         shape, lambda start, stop: _decoded(type_id, stored.rows(start, stop), shape[-1]), 8 * size / values, kind
     )
@@ -119,8 +124,9 @@ def _read_file(path: Path) -> Contents:
         tensor_count, key_count = header.numbers("Q", 2)
         header.room_for(24 * tensor_count + 13 * key_count)
         for _ in range(key_count):
-            key, types, value = header.entry()
-            contents.types[key], contents.metadata[key] = types, value
+            key, first = header.text(), stream.tell()
+            contents.metadata[key] = header.value()
+            contents.spans[key] = slice(first, stream.tell())
         entries: list[tuple[Any, ...]] = [
             (
                 header.text(),
@@ -132,7 +138,11 @@ def _read_file(path: Path) -> Contents:
         ]
         alignment = contents.metadata.get("general.alignment") or gguf.GGUF_DEFAULT_ALIGNMENT
         start = -(-stream.tell() // alignment) * alignment
-    contents.tensors = {name: _tensor(path, name, shape, kind, start + offset) for name, shape, kind, offset in entries}
+    for name, shape, type_id, offset in entries:
+        stored = _stored(path, name, shape, type_id, start + offset)
+        contents.tensors[name] = stored if type_id in PLAIN_TYPES else _decoding(name, shape, type_id, stored)
+        if type_id not in PLAIN_TYPES:
+            contents.raw[name] = type_id, stored
     return contents
 
 
@@ -149,6 +159,7 @@ def open_gguf(path: Path) -> Contents:
     if missing := [part for part in parts if not part.is_file()]:
         raise InputError(f"the shard {missing[0]} is missing")
     first, *others = map(_read_file, parts)
-    return replace(
-        first, files=parts, tensors={name: t for part in (first, *others) for name, t in part.tensors.items()}
-    )
+    for other in others:
+        first.tensors |= other.tensors
+        first.raw |= other.raw
+    return replace(first, files=parts)

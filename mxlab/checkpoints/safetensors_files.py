@@ -58,11 +58,15 @@ def open_file(path: Path) -> dict[str, Tensor]:
 
 
 def write_file(path: Path, arrays: dict[str, np.ndarray], notes: dict[str, str]) -> None:
-    safetensors.numpy.save_file(
-        {name: np.array(array, order="C", copy=None) for name, array in arrays.items()}, path, notes
-    )
+    path.touch()
+    mode = path.stat().st_mode
+    contiguous = {name: np.array(array, order="C", copy=None) for name, array in arrays.items()}
+    try:
+        safetensors.numpy.save_file(contiguous, path, notes)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
     # The library makes the file private, whatever the umask.
-    path.chmod(path.parent.stat().st_mode & 0o666)
+    path.chmod(mode)
 
 
 def metadata(path: Path) -> dict[str, str]:
@@ -70,13 +74,18 @@ def metadata(path: Path) -> dict[str, str]:
         return file.metadata() or {}
 
 
-def shard_names(folder: Path) -> list[str]:
+def _weight_map(folder: Path) -> dict[str, str]:
+    """Each tensor's shard. As in transformers, a single file outranks an index."""
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
-        return [SINGLE]
+        return {}
     weight_map = read_json(folder / INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not all(Path(str(name)).name == name for name in weight_map.values()):
         raise InputError(f"{folder / INDEX} needs a weight_map that names files in its own folder")
-    return sorted(set(weight_map.values()))
+    return weight_map
+
+
+def shard_names(folder: Path) -> list[str]:
+    return sorted(set(_weight_map(folder).values())) or [SINGLE]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -86,3 +95,17 @@ def weight_files(folder: Path) -> list[Path]:
             hint = "; mxlab reads safetensors and GGUF, never pickled weights" if file.name == SINGLE else ""
             raise InputError(f"{folder} has no {file.name}{hint}")
     return files
+
+
+def open_folder(folder: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """All shards' tensors; and for each that stands in several shards, the one that the index chose."""
+    copies: dict[str, dict[str, Tensor]] = {}
+    for file in weight_files(folder):
+        for name, tensor in open_file(file).items():
+            copies.setdefault(name, {})[file.name] = tensor
+    weight_map = _weight_map(folder)
+    chosen = {name: weight_map.get(name, "") for name, by_shard in copies.items() if len(by_shard) > 1}
+    for name, shard in chosen.items():
+        if shard not in copies[name]:
+            raise InputError(f"the tensor {name} is in {' and '.join(copies[name])}, and {INDEX} names neither")
+    return {name: by_shard[chosen.get(name) or min(by_shard)] for name, by_shard in copies.items()}, chosen

@@ -14,17 +14,19 @@ from mxlab import files
 from mxlab.checkpoints import safetensors_files
 from mxlab.errors import InputError
 
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 SETTINGS_FILES = [
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
     safetensors_files.INDEX,
-    *TOKENIZER_FILES,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
 ]
 
 
-class _NoBar(tqdm):
+class NoBar(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})
 
@@ -50,7 +52,7 @@ def locate(model: str, check_settings: Callable[[Path], object]) -> Path:
         return path
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or model.endswith(".gguf"):
         raise InputError(f"there is no file or folder {model!r}")
-    folder = from_hub(model, huggingface_hub.snapshot_download, allow_patterns=SETTINGS_FILES, tqdm_class=_NoBar)
+    folder = from_hub(model, huggingface_hub.snapshot_download, allow_patterns=SETTINGS_FILES, tqdm_class=NoBar)
     check_settings(folder)
     missing = [name for name in safetensors_files.shard_names(folder) if not (folder / name).exists()]
     if missing:
@@ -63,11 +65,6 @@ def revision(folder: Path) -> str:
     return folder.name if folder.parent.name == "snapshots" else ""
 
 
-def _file_hash(path: Path) -> str:
-    blob = path.resolve()
-    # The hub's cache names a large file by its SHA-256 already.
-    return blob.name if blob.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", blob.name) else files.sha256(path)
-
-
 def content_hash(paths: Iterable[Path]) -> str:
-    return hashlib.sha256(" ".join(map(_file_hash, paths)).encode()).hexdigest()
+    # The hub's cache names a file by its hash, but an edit through a link keeps that name.
+    return hashlib.sha256(" ".join(map(files.sha256, paths)).encode()).hexdigest()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mxlab import files
 from mxlab.errors import InputError
 
 
@@ -27,6 +28,10 @@ class Tensor:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_quantized(self) -> bool:
+        return "float" not in self.kind
 
     def read(self) -> np.ndarray:
         return self.rows(0, self.shape[0] if self.shape else 1).reshape(self.shape)
@@ -70,12 +75,15 @@ class Tensor:
 
 def in_file(path: Path, offset: int, shape: tuple[int, ...], dtype: Any) -> Tensor:
     """A C-ordered array at `offset`. It is read, not mapped, so that memory holds only what is in use."""
-    item = np.dtype(dtype)
+    item, opened = np.dtype(dtype), files.stamp(path)
     row_bytes = math.prod(shape[1:]) * item.itemsize
 
     def rows(start: int, stop: int) -> np.ndarray:
         count = max(min(stop, shape[0] if shape else 1) - start, 0)
-        raw = np.fromfile(path, np.uint8, count * row_bytes, offset=offset + start * row_bytes)
+        try:
+            raw = np.fromfile(path, np.uint8, count * row_bytes, offset=offset + start * row_bytes)
+        finally:
+            files.check_unchanged(path, opened)
         if raw.size != count * row_bytes:
             raise InputError(f"{path} is cut short")
         return raw.view(item).reshape(count, *shape[1:])

@@ -22,6 +22,8 @@ from mxlab.text import token_hash
 SKIPPED_TOKENS = 4
 EXTREME_CHUNKS, EXTREME_TOKENS = 2, 64
 GRADIENT_CHUNKS = 8
+# A token is massive if its norm is this many times the median.
+MASSIVE = 16
 CACHED = ("k", "k_before", "v")
 
 
@@ -33,6 +35,18 @@ def _channel_sums(x: Array) -> Array:
 @jax.jit
 def _outer(x: Array) -> Array:
     return jnp.einsum("t...i,t...j->...ij", x, x, precision="highest")
+
+
+@jax.jit
+def _tempered(rows: Array, count: int) -> tuple[Array, Array]:
+    """A layer's inputs with their massive tokens scaled down, and how many those are. Rows past `count` are padding.
+
+    Such a token, often BOS, can outweigh all others together a million times, though the norm that follows makes
+    only its relative error matter.
+    """
+    norms = jnp.linalg.norm(rows, axis=-1, keepdims=True)
+    limit = MASSIVE * jnp.nanmedian(jnp.where((jnp.arange(len(rows))[:, None] < count) & (norms > 0), norms, jnp.nan))
+    return rows * jnp.where(norms > limit, limit / norms, 1), (norms > limit).sum()
 
 
 def _cache_rows(x: Array) -> Array:
@@ -54,14 +68,18 @@ class _Gathering(decoder.Block):
             flat = values.reshape(len(values), -1)
             sizes = np.abs(flat).max(1), np.linalg.norm(flat, axis=1)
             self.sums["extremes"][name] = values[np.concatenate([np.argsort(size)[-EXTREME_TOKENS:] for size in sizes])]
-        if "moments" in self.kinds and name != "q":
+        if name == "q" or "extremes" in self.kinds:
+            return
+        rows, massive = (rows, 0) if name in CACHED else _tempered(rows, count)
+        if "moments" in self.kinds:
             sums, (*totals, peak) = self.sums["moments"], np.asarray(_channel_sums(rows), np.float64)
             sums[f"{name}/count"] += count
+            sums[f"{name}/massive"] += int(massive)
             sums[f"{name}/totals"] += np.array(totals)
             sums[f"{name}/peak"] = np.maximum(sums[f"{name}/peak"], peak)
             if name in CACHED:
                 sums[name] += np.asarray(_outer(rows), np.float64)
-        if "products" in self.kinds and name not in (*CACHED, "q"):
+        if "products" in self.kinds and name not in CACHED:
             self.sums["products"][name] += np.asarray(_outer(rows))
 
     def project(self, group: str, x: Array, tokens: np.ndarray | None = None) -> list[Array]:
@@ -133,14 +151,11 @@ class Calibration:
 
     def read(self, kind: str, layer: int, *names: str) -> list[np.ndarray]:
         """The named arrays; none for an expert that calibration never used."""
-        if not self.setup.store.has(self._key(kind, layer)):
-            self.gather([kind])
-        try:
-            piece = self.setup.store.get(self._key(kind, layer), *names)
-        except KeyError:
-            return []
-        if piece is None:
-            raise InputError(f"{self.setup.store.folder / self._key(kind, layer)}.npz is damaged; remove it")
+        key = self._key(kind, layer)
+        if (piece := self.setup.store.get(key, *names)) is None:
+            self._backward() if kind == "gradients" else self._forward({kind})
+            whole = self.setup.store.finished(key)
+            piece = {name: whole[name] for name in names if name in whole}
         return list(piece.values())
 
 
@@ -154,9 +169,10 @@ class SiteStatistics(Statistics):
     width: int
 
     def moments(self) -> Moments:
-        found = self.calibration.read("moments", self.layer, *(f"{self.name}/{n}" for n in ("count", "totals", "peak")))
-        count, totals, peak = found or (np.array(1.0), np.ones((3, self.width)), np.ones(self.width))
-        return Moments(count, totals[0] / count, totals[1] / count, totals[2] / count, peak)
+        names = (f"{self.name}/{name}" for name in ("count", "totals", "peak", "massive"))
+        white = [np.array(1.0), np.ones((3, self.width)), np.ones(self.width), np.array(0)]
+        count, totals, peak, massive = self.calibration.read("moments", self.layer, *names) or white
+        return Moments(count, totals[0] / count, totals[1] / count, totals[2] / count, peak, bool(massive))
 
     def products(self) -> np.ndarray:
         found = self.calibration.read("moments" if self.name in CACHED else "products", self.layer, self.name)

@@ -21,14 +21,16 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 class Checkpoint(NamedTuple):
-    """How a worker finds a model, and knows that it is the client's."""
+    """How a worker finds a model, and knows that it is the client's. New `stamps` make it open the files anew."""
 
     name: str
     fingerprint: str
+    stamps: tuple[tuple[int, ...], ...]
 
     @classmethod
     def of(cls, model: Model) -> "Checkpoint":
-        return cls(model.name if model.revision else str(model.path.resolve()), model.fingerprint)
+        name = model.name if model.revision else str(model.path.resolve())
+        return cls(name, model.fingerprint, tuple(model.stamps.values()))
 
 
 @functools.lru_cache(maxsize=8)

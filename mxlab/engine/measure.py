@@ -224,7 +224,7 @@ class Measurer:
         return (self._whole(configuration, chunks) for configuration in configurations)
 
     def _whole(self, configuration: Configuration, chunks: np.ndarray) -> Piece:
-        parts = [self.setup.store.get(self.key(configuration, *batch)) or {} for batch in self.setup.batches(chunks)]
+        parts = [self.setup.store.finished(self.key(configuration, *batch)) for batch in self.setup.batches(chunks)]
         whole = {name: np.concatenate([part[name] for part in parts]) for name in metrics.TokenScores._fields}
         tallies = np.array([part["tallies"] for part in parts])
         # Each batch meets the same weights, so they count once.

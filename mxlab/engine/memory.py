@@ -1,18 +1,24 @@
 """Refusing, at the start, a run that can't fit."""
 
+import math
 from collections.abc import Collection, Iterable
 
 from mxlab.engine import trace
 from mxlab.engine.measure import GROUP_SIZES
 from mxlab.engine.setup import Setup, free_bytes
 from mxlab.errors import InputError
+from mxlab.formats.geometry import Geometry
 from mxlab.models.attention import TILE
+from mxlab.models.decoder import VOCABULARY_SLICE
 from mxlab.models.model import RESIDENT_BYTES
+from mxlab.plans import sizes
 from mxlab.plans.rules import slots
 from mxlab.plans.steps import Step, width_at
 from mxlab.recipes import tables
+from mxlab.recipes.recipe import TOKEN_SITES
 
 GB = 1e9
+CODEC_COPIES = 5
 
 
 def _input_and_output_widths(setup: Setup, index: int) -> tuple[float, float]:
@@ -62,13 +68,41 @@ def needed_bytes(setup: Setup, shape: tuple[int, ...], traced: Collection[str] |
     return 4 * values + min(4 * setup.model.parameters, RESIDENT_BYTES)
 
 
-def calibration_bytes(setup: Setup, steps: Iterable[Step]) -> float:
+def _calibration_bytes(setup: Setup, steps: Iterable[Step]) -> float:
     """What the widest input's second moments take while they are factored."""
     kinds = {(step.site, step.recipe) for step in steps if step.calibration}
     if not any("products" in tables.needs(recipe, site) for site, recipe in kinds):
         return 0
     architecture = setup.model.architecture
     return 32 * max(width_at(architecture, slot) for slot in slots(architecture, "activations")) ** 2
+
+
+def _padding_bytes(setup: Setup, shape: tuple[int, ...], steps: Iterable[Step]) -> float:
+    """What the most padded tensor adds while it is encoded. Padding past the limit is refused."""
+    architecture, (chunks, context), most = setup.model.architecture, shape, 0
+    chunks = min(chunks, setup.batch_chunks(context))
+    for slot, recipe in {
+        (s.slot, s.recipe) for s in steps if sizes.is_padded(architecture, s.slot, s.recipe) or s.recipe.along_tokens
+    }:
+        geometry = sizes.geometry_at(architecture, slot, recipe)
+        if slot.site in TOKEN_SITES:
+            rows, width = chunks * sizes.heads_at(architecture, slot), width_at(architecture, slot)
+            geometry = Geometry(
+                recipe.format, (rows, width, context) if recipe.along_tokens else (rows * context, width)
+            )
+        elif not slot.name:
+            geometry = Geometry(recipe.format, (min(geometry.shape[0], VOCABULARY_SLICE), geometry.shape[1]))
+        try:
+            geometry.check_padding()
+        except InputError as error:
+            raise InputError(f"recipe {recipe.text!r} at {slot.site}: {error}") from None
+        most = max(most, math.prod(geometry.padded) - math.prod(geometry.shape))
+    return 4 * CODEC_COPIES * most
+
+
+def step_bytes(setup: Setup, shape: tuple[int, ...], steps: Collection[Step]) -> float:
+    """What these steps need beyond a plain pass."""
+    return _calibration_bytes(setup, steps) + _padding_bytes(setup, shape, steps)
 
 
 def require(setup: Setup, needed: float, advice: str) -> None:

@@ -16,6 +16,7 @@ from mxlab.plans.steps import Step
 from mxlab.text import scored_positions, token_hash
 
 PREDICTED_SITES = ("k", "v", "q", "weights", "activations")
+QUANTIZERS_IN_A_PASS = 100
 
 
 class Captured(NamedTuple):
@@ -86,9 +87,10 @@ class Predictor:
             for (first, batch), own in zip(batches, keys, strict=True):
                 found = {key: store.get(key) for key in own}
                 missing = [step for key, family in own.items() if found[key] is None for step in family]
-                if missing or not store.has(self._key(first, batch)):
-                    done = bar.n
-                    fresh = self._batch_terms(first, batch, missing, proxies, bar.update)
+                if missing or store.get(self._key(first, batch)) is None:
+                    done, fresh = bar.n, dict[Step, Piece]()
+                    for steps in _in_passes(missing):
+                        fresh |= self._batch_terms(first, batch, steps, proxies, bar.update)
                     bar.update(done + trace.passes(self.setup) - bar.n)
                     for key in (key for key in own if found[key] is None):
                         found[key] = _flattened([fresh[step] for step in own[key]])
@@ -113,8 +115,18 @@ class Predictor:
 
     def baseline_loss(self) -> np.ndarray:
         """[chunks, scored positions], once `terms` has run."""
-        pieces = (self.setup.store.get(self._key(*batch)) or {} for batch in self.setup.batches(self.chunks))
+        pieces = (self.setup.store.finished(self._key(*batch)) for batch in self.setup.batches(self.chunks))
         return np.concatenate([piece["loss"] for piece in pieces])
+
+
+def _in_passes(steps: list[Step]) -> list[list[Step]]:
+    """Each layer meets all of a pass's quantizers, so they must be few enough to stay compiled."""
+    kinds: dict[object, int] = {}
+    passes: dict[int, list[Step]] = defaultdict(list)
+    for step in steps:
+        kind = step.recipe.format, step.recipe.shaping.basis
+        passes[kinds.setdefault(kind, len(kinds)) // QUANTIZERS_IN_A_PASS].append(step)
+    return list(passes.values()) or [[]]
 
 
 def _flattened(terms: Sequence[Piece]) -> Piece:

@@ -17,7 +17,7 @@ from mxlab.formats import codec, exact
 from mxlab.models import decoder
 from mxlab.models.architecture import EMBEDDING
 from mxlab.models.model import Resident
-from mxlab.plans.rules import Calibrated, Slot
+from mxlab.plans.rules import Calibrated
 from mxlab.plans.steps import Step, width_at
 from mxlab.recipes import tables, tokens, weights
 from mxlab.recipes.basis import Change, Tables
@@ -27,6 +27,7 @@ from mxlab.text import token_hash
 DECODED_BYTES, INPUT_MODEL_BYTES, TABLE_BYTES = 2**29, 2**28, 2**29
 # Codes that took a search or GPTQ stay in memory until they fill this.
 SLOW_CODE_BYTES = 3 * 2**29
+_finite_peak = jax.jit(exact.finite_peak)
 
 
 class Quantized(NamedTuple):
@@ -69,7 +70,7 @@ class Quantizers:
             )
 
     def _statistics(self, step: Step, layer: int, name: str) -> SiteStatistics:
-        width = width_at(self.architecture, Slot(*step[:3]))
+        width = width_at(self.architecture, step.slot)
         return SiteStatistics(self.calibrations[step.calibration], layer, name, width)
 
     def _source(self, step: Step) -> tuple[int, str]:
@@ -140,12 +141,25 @@ class Quantizers:
             (source, *arguments[:2], step.seed, step.calibration), lambda: weights.input_model(*arguments)
         )
 
+    def _entered(self, step: Step, name: str) -> Array:
+        return self.change(step).enter(self.model.load(f"layers.{step.layer}.{name}.weight"))
+
+    def _fused_peak(self, step: Step) -> Array | None:
+        """An engine runs fused weights under one tensor scale, so that scale covers them all."""
+        fused = self.architecture.fused_with(step.layer, step.name)
+        if not step.recipe.format.tensor_scale or step.recipe.separate_scales or len(fused) == 1:
+            return None
+        first = step._replace(name=fused[0])
+        if first not in self._peaks:
+            self._peaks[first] = jnp.stack([_finite_peak(self._entered(step, name)) for name in fused]).max()
+        return self._peaks[first]
+
     def encoded(self, step: Step) -> tuple[codec.Encoded, Array]:
         """A block weight's codes, in the step's basis, and the codec's losses."""
 
         def encode() -> tuple[codec.Encoded, Array]:
-            entered = self.change(step).enter(self.model.load(f"layers.{step.layer}.{step.name}.weight"))
-            return weights.encode(step.recipe, entered, codec.Guide(key=self._key(step, 0)), self._input_model(step))
+            guide = codec.Guide(self._fused_peak(step), None, self._key(step, 0))
+            return weights.encode(step.recipe, self._entered(step, step.name), guide, self._input_model(step))
 
         return self._codes.get(step, encode) if step.recipe.gptq or step.recipe.format.searches else encode()
 
@@ -174,7 +188,7 @@ class Quantizers:
             parts = (
                 self.change(step).enter(self.table_rows(step)(*span)) for span in decoder.vocabulary_slices(self.model)
             )
-            self._peaks[step] = jnp.stack([jax.jit(exact.finite_peak)(part) for part in parts]).max()
+            self._peaks[step] = jnp.stack([_finite_peak(part) for part in parts]).max()
         # A tied table is one tensor, so both of its uses draw the same noise.
         return codec.Guide(self._peaks.get(step), None, self._key(step._replace(site="embedding"), start))
 

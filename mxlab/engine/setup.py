@@ -22,6 +22,7 @@ from mxlab.models.model import Model
 
 # A batch holds at most this many tokens, and this many values of the hidden state.
 BATCH_TOKENS, BATCH_VALUES = 4096, 2**23
+_CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def find_devices(name: str | None) -> list[Any]:
@@ -44,12 +45,23 @@ def _reuse_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(setting, size)
 
 
+def _within_ulimits() -> list[int]:
+    """What `ulimit -v` and `ulimit -d` leave."""
+    if not hasattr(psutil, "RLIMIT_AS"):
+        return []
+    process = psutil.Process()
+    used = {psutil.RLIMIT_AS: process.memory_info().vms, psutil.RLIMIT_DATA: process.memory_info().data}
+    limits = {kind: process.rlimit(kind)[0] for kind in used}
+    return [max(limits[kind] - used[kind], 0) for kind in used if limits[kind] != psutil.RLIM_INFINITY]
+
+
 def free_bytes(device: Any) -> int:
     if limit := (device.memory_stats() or {}).get("bytes_limit"):
         return int(limit)
-    container = Path("/sys/fs/cgroup/memory.max")
-    quota = container.read_text().strip() if container.exists() else ""
-    return min(psutil.virtual_memory().available, int(quota) if quota.isdigit() else sys.maxsize)
+    quotas = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
+    return min(
+        psutil.virtual_memory().available, *map(int, filter(str.isdigit, quotas)), *_within_ulimits(), sys.maxsize
+    )
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from jax import Array
 
 from mxlab import metrics
 from mxlab.checkpoints.array_files import Source
-from mxlab.formats import codec, exact
+from mxlab.formats import codec, exact, executables
 from mxlab.formats.geometry import Geometry
 from mxlab.recipes import arrays
 from mxlab.recipes.basis import WHOLE, Change
@@ -59,7 +59,7 @@ def _slabs(shape: tuple[int, ...], axis: int, recipe: Recipe, weighted: bool = F
     steps, room = {}, SLAB_VALUES
     for own, unit in zip(order[::-1], units[::-1], strict=True):
         steps[own] = min(shape[own], max(room // unit, 1) * unit)
-        room = max(room // steps[own], 1)
+        room = max(room // max(steps[own], unit), 1)
     return itertools.product(
         *([slice(i, i + steps[own]) for i in range(0, length, steps[own])] for own, length in enumerate(shape))
     )
@@ -102,6 +102,7 @@ def _block_sums(recipe: Recipe, axis: int, seed: int, x: Array, guide: codec.Gui
 def figures(
     source: Source, axis: int, recipe: Recipe, guide: codec.Guide, seed: int, read: Any, peak: float
 ) -> dict[str, float]:
+    executables.release_if_many()
     slabs, change = (
         list(_slabs(source.shape, axis, recipe, guide.importance is not None)),
         Change(recipe.shaping.basis, seed),
@@ -122,6 +123,7 @@ def figures(
         return {
             "value_count": count,
             "bits": Geometry(recipe.format, moved).stored_bits / count,
+            "padded": float(Geometry(recipe.format, moved).is_padded),
             "sqnr": float(metrics.decibels(total["signal"], total["error"])),
             "nmse": total["error"] / total["signal"],
             "max_error": float(worst),

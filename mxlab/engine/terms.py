@@ -14,6 +14,7 @@ from mxlab.engine.quantized import attention_errors, kept
 from mxlab.engine.quantizers import Quantizers
 from mxlab.engine.store import Piece
 from mxlab.engine.trace import Trace
+from mxlab.formats import executables
 from mxlab.models import stages
 from mxlab.models.model import Resident
 from mxlab.plans.steps import Step
@@ -88,6 +89,7 @@ class Scorer:
         self._latest, self._rounded = Resident(0), Resident(2**27)
 
     def term(self, step: Step, with_proxies: bool) -> Piece:
+        executables.release_if_many()
         scorers = {"weights": self._weight, "activations": self._activation}
         term = scorers.get(step.site, self._attention)(step, with_proxies)
         return {name: np.asarray(values, np.float64) for name, values in term.items()}

@@ -1,7 +1,6 @@
 """compressed-tensors folders, with NVFP4 or MXFP4 weights."""
 
 import json
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,20 +8,24 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from mxlab.checkpoints import safetensors_files, source
+from mxlab.checkpoints import safetensors_files
 from mxlab.engine.quantizers import Quantizers
 from mxlab.errors import InputError
-from mxlab.exports import tensors
+from mxlab.exports import side_files, tensors
 from mxlab.formats import structs
 from mxlab.formats.arithmetic import CompressedTensors
+from mxlab.formats.format import Format
 from mxlab.formats.geometry import Geometry
 from mxlab.formats.layouts import Layout
 from mxlab.models.architecture import EMBEDDING, HEAD
+from mxlab.models.model import Model
 from mxlab.plans.rules import slots
 from mxlab.plans.steps import Step
 
 TARGET = "compressed-tensors"
 SHARD_BYTES = 2**30
+LEAST_NORMAL_SCALE_CODE = 8
+_TOO_SMALL = "block scales under 2^-6, which vLLM's Marlin kernel reads as zero; use nvfp4"
 _SCHEMES: dict[Any, tuple[str, dict[str, Any]]] = {
     structs.NVFP4: (
         "nvfp4-pack-quantized",
@@ -36,8 +39,50 @@ def _stored_name(name: str) -> str:
     return name if name == HEAD else f"model.{name}"
 
 
-def _settings(quantizers: Quantizers, steps: Mapping[str, Step]) -> dict[str, Any]:
-    model = quantizers.model
+def _stored_scale(fmt: Format, tensor_scale: Any) -> np.ndarray:
+    """The stored tensor scale divides."""
+    scale = np.float32(1 if tensor_scale is None else tensor_scale)
+    divides = isinstance(getattr(fmt.scheme, "arithmetic", None), CompressedTensors)
+    return np.array([scale if divides else 1 / scale], np.float32)
+
+
+def _scale_rule(step: Step | None) -> object:
+    """Equal for fused weights that are stored alike, under the very same tensor scale."""
+    if step is None or not step.recipe.format.tensor_scale:
+        return step is not None
+    fmt = step.recipe.format
+    return step.name if step.recipe.separate_scales else (fmt.scheme, fmt.scheme.tensor_span(fmt))
+
+
+def _check_fused(model: Model, steps: Mapping[str, Step]) -> None:
+    for slot in slots(model.architecture, "weights"):
+        names = model.architecture.fused_with(slot.layer, slot.name)
+        members = [steps.get(f"layers.{slot.layer}.{name}.weight") for name in names]
+        if len(set(map(_scale_rule, members))) > 1:
+            listed = ", ".join(
+                f"{name}={step.recipe if step else 'none'}" for name, step in zip(names, members, strict=True)
+            )
+            raise InputError(
+                "vLLM fuses weights under one type and one tensor scale, "
+                f"and layer {slot.layer} splits such a group: {listed}"
+            )
+
+
+def _check_runs_in_vllm(model: Model, steps: Mapping[str, Step]) -> None:
+    architecture = model.architecture
+    tensors.check_biases(model, "vLLM")
+    if architecture.activation != "silu":
+        raise InputError(f"vLLM runs this family only with SiLU, and this model has {architecture.activation}")
+    if architecture.family == "qwen2" and len({layer.mixer.kind for layer in architecture.layers}) > 1:
+        raise InputError("vLLM runs qwen2 with a sliding window in all layers or in none")
+    _check_fused(model, steps)
+    for step in steps.values():
+        fmt = step.recipe.format
+        if fmt.ggml == structs.NVFP4 and fmt.layout == "ggml" and not fmt.tensor_scale:
+            raise InputError(f"{step.recipe.text!r} gives most weights {_TOO_SMALL}")
+
+
+def _settings(model: Model, steps: Mapping[str, Step]) -> dict[str, Any]:
     if EMBEDDING in steps:
         raise InputError(f"{TARGET} quantizes linear layers, and not the embedding")
     for name, step in steps.items():
@@ -46,7 +91,7 @@ def _settings(quantizers: Quantizers, steps: Mapping[str, Step]) -> dict[str, An
             raise InputError(
                 f"{TARGET} has no type for {step.recipe.text!r}; it takes NVFP4 and MXFP4, and .gguf takes more"
             )
-        if (width := model.tensors[name].shape[1]) % fmt.tile(0)[1] or Geometry(fmt, (width,)).padded != (width,):
+        if Geometry(fmt, (width := tensors.source(model, name).shape[1],)).is_padded:
             raise InputError(f"the rows of {name}, of {width} values, don't hold whole blocks of {step.recipe.text!r}")
     kinds = {step.recipe.format.ggml for step in steps.values()}
     if len(kinds) > 1:
@@ -54,19 +99,21 @@ def _settings(quantizers: Quantizers, steps: Mapping[str, Step]) -> dict[str, An
     name, scheme = _SCHEMES[kinds.pop()]
     linears = [*(f"layers.{slot.layer}.{slot.name}.weight" for slot in slots(model.architecture, "weights")), HEAD]
     weights = {"num_bits": 4, "type": "float", "symmetric": True, "dynamic": False, **scheme}
+    # vLLM's head is no Linear, so a packed one has to be named.
+    targets = ["Linear", "lm_head"] if HEAD in steps else ["Linear"]
     return {
         "quant_method": TARGET,
         "format": name,
         "quantization_status": "compressed",
         "config_groups": {
-            "group_0": {"targets": ["Linear"], "format": name, "weights": weights, "input_activations": None}
+            "group_0": {"targets": targets, "format": name, "weights": weights, "input_activations": None}
         },
         "ignore": [_stored_name(linear).removesuffix(".weight") for linear in linears if linear not in steps],
     }
 
 
 def _arrays(quantizers: Quantizers, name: str, step: Step | None) -> dict[str, np.ndarray]:
-    tensor, stored = quantizers.model.tensors[name], _stored_name(name)
+    tensor, stored = tensors.source(quantizers.model, name), _stored_name(name)
     if step is None:
         return {stored: tensor.read()}
     fmt, (rows, width), encoded = step.recipe.format, tensor.shape, tensors.codes(quantizers, name, step)
@@ -74,27 +121,28 @@ def _arrays(quantizers: Quantizers, name: str, step: Step | None) -> dict[str, n
     scales = np.asarray(encoded.fields["scales"]).reshape(rows, -1)
     arrays = {f"{stored}_packed": packed[: rows * width // 2].reshape(rows, -1), f"{stored}_scale": scales}
     if fmt.ggml == structs.NVFP4:
-        # The stored tensor scale divides.
-        scale = np.float32(1 if encoded.tensor_scale is None else encoded.tensor_scale)
-        divides = isinstance(getattr(fmt.scheme, "arithmetic", None), CompressedTensors)
-        arrays[f"{stored}_global_scale"] = np.array([scale if divides else 1 / scale], np.float32)
+        if ((scales > 0) & (scales < LEAST_NORMAL_SCALE_CODE)).any():
+            raise InputError(f"{step.recipe.text!r} gives {name} {_TOO_SMALL}")
+        arrays[f"{stored}_global_scale"] = _stored_scale(fmt, encoded.tensor_scale)
         arrays[f"{stored}_scale"] = scales.view(ml_dtypes.float8_e4m3fn)
     return arrays
 
 
-def prepare(quantizers: Quantizers, steps: Mapping[str, Step]) -> Callable[[Path], Iterator[None]]:
+def prepare(quantizers: Quantizers, steps: Mapping[str, Step | None]) -> Callable[[Path], Iterator[None]]:
     """Check everything, and return the function that writes, yielding after each tensor."""
-    model = quantizers.model
+    model, quantized = quantizers.model, {name: step for name, step in steps.items() if step}
     if model.path.is_file():
         raise InputError(f"a {TARGET} folder needs the model's config.json, which a GGUF file lacks")
-    config = safetensors_files.read_json(model.path / "config.json") | {"tie_word_embeddings": model.architecture.tied}
-    config["quantization_config"] = _settings(quantizers, steps)
+    config = safetensors_files.read_json(model.path / "config.json") | {"tie_word_embeddings": HEAD not in steps}
+    config["quantization_config"] = _settings(model, quantized)
+    _check_runs_in_vllm(model, quantized)
+    side_files.fetch(model)
 
     def write(folder: Path) -> Iterator[None]:
         folder.mkdir()
-        names, shard, shards = tensors.in_layer_order(model), dict[str, np.ndarray](), list[list[str]]()
+        names, shard, shards = list(steps), dict[str, np.ndarray](), list[list[str]]()
         for name in names:
-            shard |= _arrays(quantizers, name, steps.get(name))
+            shard |= _arrays(quantizers, name, steps[name])
             if name == names[-1] or sum(array.nbytes for array in shard.values()) > SHARD_BYTES:
                 safetensors_files.write_file(folder / str(len(shards)), shard, {"format": "pt"})
                 shards, shard = [*shards, list(shard)], {}
@@ -109,8 +157,6 @@ def prepare(quantizers: Quantizers, steps: Mapping[str, Step]) -> Callable[[Path
             }
             (folder / safetensors_files.INDEX).write_text(json.dumps(index, indent=1), "utf-8")
         (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
-        for file in (*source.TOKENIZER_FILES, "generation_config.json"):
-            if (model.path / file).is_file():
-                shutil.copyfile(model.path / file, folder / file)
+        side_files.copy(model, folder)
 
     return write

@@ -1,17 +1,18 @@
 """What both targets share: which steps a file can hold, and each tensor's codes."""
 
-from collections.abc import Iterable
+import re
 
 import jax
 import numpy as np
 
+from mxlab.checkpoints.tensor import Tensor
 from mxlab.engine.quantizers import Quantizers
 from mxlab.errors import InputError
 from mxlab.formats import codec
 from mxlab.models import decoder
 from mxlab.models.architecture import EMBEDDING, HEAD
 from mxlab.models.model import Model
-from mxlab.plans.steps import Step
+from mxlab.plans.steps import Configuration, Step
 from mxlab.recipes.recipe import Recipe
 
 FAMILIES = ("llama", "qwen2", "qwen3")
@@ -31,23 +32,37 @@ def check_basis(recipe: Recipe, target: str) -> None:
         )
 
 
-def by_tensor(model: Model, steps: Iterable[Step], target: str) -> dict[str, Step]:
-    """The steps by tensor name. A tied head is its embedding."""
+def by_tensor(model: Model, configuration: Configuration, target: str) -> dict[str, Step | None]:
+    """The file's tensors with their steps, those that share calibration together.
+
+    A tied head is its embedding, unless their recipes differ.
+    """
     if model.architecture.family not in FAMILIES:
         raise InputError(
             f"export covers the families {', '.join(FAMILIES)}, and this model is {model.architecture.family}"
         )
-    found = {}
-    for step in steps:
+    places = {name.removesuffix(".weight"): index for index, name in enumerate(model.architecture.tensors())}
+    found: dict[str, Step | None] = dict.fromkeys(sorted(model.tensors, key=lambda n: places[n.rpartition(".")[0]]))
+    found.setdefault(HEAD)
+    for step in configuration.steps:
         if step.site not in ("weights", "embedding", "head"):
             raise InputError(f"{target} can't store the step {step.site}={step.recipe}: a file holds only weights")
         check_basis(step.recipe, target)
         found[{"embedding": EMBEDDING, "head": HEAD}.get(step.site, f"layers.{step.layer}.{step.name}.weight")] = step
-    if model.architecture.tied and HEAD in found:
-        if EMBEDDING not in found or found[EMBEDDING].recipe != found[HEAD].recipe:
-            raise InputError("this model's head is its embedding, so give the embedding's recipe and leave out head")
+    if model.architecture.tied and configuration.has_one_table:
         del found[HEAD]
     return found
+
+
+def source(model: Model, name: str) -> Tensor:
+    return model.tensors[model.head_name if name == HEAD else name]
+
+
+def check_biases(model: Model, target: str) -> None:
+    """Both engines give the Qwen families biases on Q, K and V alone."""
+    for name in model.tensors:
+        if name.endswith(".bias") and model.architecture.family != "llama" and not re.search(r"\.[qkv]_proj\.", name):
+            raise InputError(f"{target} has no place for the tensor {name} in a {model.architecture.family} model")
 
 
 def codes(quantizers: Quantizers, name: str, step: Step) -> codec.Encoded:
@@ -67,9 +82,3 @@ def codes(quantizers: Quantizers, name: str, step: Step) -> codec.Encoded:
     if not finite:
         raise InputError(f"{name} holds NaN or Inf under {step.recipe.text!r}, so nothing was written")
     return encoded
-
-
-def in_layer_order(model: Model) -> list[str]:
-    """Tensors that share calibration come together."""
-    places = {name.removesuffix(".weight"): index for index, name in enumerate(model.architecture.tensors())}
-    return sorted(model.tensors, key=lambda name: places[name.rpartition(".")[0]])

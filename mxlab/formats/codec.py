@@ -56,9 +56,12 @@ def to_blocks(fmt: Format, x: Array, guide: Guide) -> Blocks:
     if guide.importance is not None:
         importance = jnp.where(jnp.isfinite(guide.importance) & (guide.importance > 0), guide.importance, 0)
         weights = geometry.to_blocks(jnp.broadcast_to(fmt.scheme.weigh(x, importance), x.shape))
+    padding = geometry.padding()
+    if padding and weights is None and fmt.minimises_error:
+        weights = padding.real.astype(jnp.float32)
     if fmt.stochastic:
         noise = jax.random.uniform(jax.random.key(0) if guide.key is None else guide.key, values.shape, jnp.float32)
-    return Blocks(values, peak, tensor_scale, weights, noise)
+    return Blocks(values, peak, tensor_scale, weights, noise, padding)
 
 
 def _in_pieces(fmt: Format, function: Callable[[Blocks], Any], blocks: Blocks) -> Any:

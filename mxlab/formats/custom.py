@@ -1,19 +1,15 @@
 """Formats that users define or alter, from plain values such as "e3m0", 16 or a list of levels."""
 
 import dataclasses
-import hashlib
-import inspect
 import re
-import runpy
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from mxlab.errors import InputError, unknown
-from mxlab.formats import grids
-from mxlab.formats.format import CustomRule, Format
+from mxlab.formats import grids, scale_functions
+from mxlab.formats.format import Format
 from mxlab.formats.grids import E8M0, Codebook, Grid, Minifloat
 from mxlab.formats.schemes.scaled import Scaled
 
@@ -77,26 +73,6 @@ def parse_block(spec: Any) -> int | tuple[int, int] | None:
     return int(match[2]) if match[1] in (None, "1") else (int(match[1]), int(match[2]))
 
 
-def _custom_rule(function: Callable[[jax.Array], jax.Array], size: int) -> CustomRule:
-    try:
-        # A new function object, so that JAX traces today's globals and not a cached run's.
-        traced = jax.make_jaxpr(lambda blocks: function(blocks))(np.ones((3, size), np.float32))
-    except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        raise InputError(f"a scale rule must be written with jax.numpy and take [blocks, values] ({cause})") from error
-    if [output.shape for output in traced.out_avals] not in ([(3,)], [(3, 1)]):
-        raise InputError("a scale rule must return one scale per block: reduce over the last axis")
-    if (np.asarray(function(jax.numpy.array([[-1.0], [1.0], [-4.0]]) * np.linspace(1, -0.5, size))) < 0).any():
-        raise InputError("a scale rule must not return a negative scale; take the absolute value")
-    constants = b"".join(np.asarray(constant).tobytes() for constant in traced.consts)
-    computation = re.sub(r"0x[0-9a-f]+", "", str(traced))
-    try:
-        source = inspect.getsource(function)
-    except (OSError, TypeError):
-        source = computation
-    return CustomRule(function, hashlib.sha256(computation.encode() + constants).hexdigest()[:16], source)
-
-
 def _switch(name: str, value: Any, off: str, on: str) -> bool:
     if not isinstance(value, bool) and value not in (off, on):
         raise unknown(f"value of {name}", value, (off, on))
@@ -128,8 +104,8 @@ def altered(base: Format, options: Mapping[str, Any]) -> Format:
     if "scale" in options:
         rule, block = options["scale"], changes.get("block", base.block)
         if rule == "function":
-            raise InputError("a scale function is given to mxlab.define_format or in a sweep file")
-        changes["scale"] = _custom_rule(rule, int(np.prod(block or 64))) if callable(rule) else str(rule)
+            raise InputError("a scale function is given to mxlab.define_format")
+        changes["scale"] = scale_functions.custom_rule(rule, int(np.prod(block or 64))) if callable(rule) else str(rule)
     if "ties" in options:
         changes["ties"] = options["ties"]
     if "rounding" in options:
@@ -153,28 +129,16 @@ def from_definition(definition: Mapping[str, Any]) -> Format:
     return altered(Format(grids.E2M1, 32, E8M0, rule, Scaled()), defaults | dict(definition))
 
 
-def names_script(rule: Any) -> bool:
-    return isinstance(rule, str) and ".py:" in rule
-
-
 def definitions(given: Any) -> dict[str, dict[str, Any]]:
     if not (isinstance(given, Mapping) and all(isinstance(definition, Mapping) for definition in given.values())):
         raise InputError("formats holds a table for each name, as in [formats.mine]")
+    for name, definition in given.items():
+        if isinstance(rule := definition.get("scale"), str) and ".py:" in rule:
+            raise InputError(
+                f"format {name!r} names the script {rule.rpartition(':')[0]}, and a file never runs code; "
+                "call mxlab.define_format in that script, and give it after --define"
+            )
     return {name: {key.replace("-", "_"): value for key, value in own.items()} for name, own in given.items()}
-
-
-def with_function(definition: Mapping[str, Any]) -> dict[str, Any]:
-    """The definition, with a rule such as "rules.py:tight" loaded from the user's script."""
-    if not names_script(definition.get("scale")):
-        return dict(definition)
-    script, _, name = definition["scale"].rpartition(":")
-    try:
-        function = runpy.run_path(script).get(name)
-    except Exception as error:  # the script is the user's, and may raise anything
-        raise InputError(f"can't run {script}: {type(error).__name__}: {error}") from error
-    if not callable(function):
-        raise InputError(f"{script} has no function {name!r}")
-    return {**definition, "scale": function}
 
 
 def describe(value: Any) -> Any:

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from mxlab.errors import InputError, unknown
@@ -20,6 +22,15 @@ SEARCH_RULES = ("mse", "four_six", "search")
 Fields = dict[str, Array]
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Padding:
+    """`real` marks the values of [blocks, size] that are no padding. `patterns` lists their places in a cut block."""
+
+    real: Array
+    patterns: tuple[tuple[int, ...], ...] = field(default=(), metadata={"static": True})
+
+
 class Blocks(NamedTuple):
     """Values to encode, one block a row, and what else the encoder may look at."""
 
@@ -28,12 +39,26 @@ class Blocks(NamedTuple):
     tensor_scale: Array | None = None
     weights: Array | None = None
     noise: Array | None = None
+    padding: Padding | None = None
+
+    @property
+    def real_count(self) -> Array | int:
+        """How many real values each block holds."""
+        if self.padding is None:
+            return self.values.shape[-1]
+        return jnp.maximum(self.padding.real.sum(-1, keepdims=True), 1)
+
+    def bounds(self) -> tuple[Array, Array]:
+        """Each block's least and greatest real value. Padding follows a block's first value, or fills all of it."""
+        x = self.values if self.padding is None else jnp.where(self.padding.real, self.values, self.values[:, :1])
+        return x.min(-1, keepdims=True), x.max(-1, keepdims=True)
 
     def split(self, size: int) -> "Blocks":
         """The same values as sub-blocks of `size`."""
         values = self.values.reshape(-1, size)
         weights, noise = (None if x is None else x.reshape(-1, size) for x in (self.weights, self.noise))
-        return Blocks(values, exact.peak(values), self.tensor_scale, weights, noise)
+        padding = self.padding and Padding(self.padding.real.reshape(-1, size))
+        return Blocks(values, exact.peak(values), self.tensor_scale, weights, noise, padding)
 
 
 class FieldShape(NamedTuple):
@@ -70,6 +95,17 @@ class CustomRule:
     def __str__(self) -> str:
         return "function"
 
+    def scales(self, blocks: Blocks) -> Array:
+        """[blocks, 1]. The function never sees padding."""
+        scales = self.function(blocks.values)[:, None]
+        if blocks.padding is None:
+            return scales
+        for places in blocks.padding.patterns:
+            chosen = np.isin(np.arange(blocks.values.shape[-1]), places)
+            is_cut_so = (blocks.padding.real == chosen).all(-1, keepdims=True)
+            scales = jnp.where(is_cut_so, self.function(blocks.values[:, chosen])[:, None], scales)
+        return scales
+
 
 class Scheme(abc.ABC):
     """How a block's fields are chosen, and how they turn levels into values."""
@@ -86,6 +122,10 @@ class Scheme(abc.ABC):
 
     def fields(self, fmt: "Format") -> dict[str, FieldShape]:
         return {"scales": FieldShape(1, fmt.scale_type.bits)}
+
+    def tensor_span(self, fmt: "Format") -> float:
+        """The peak of a tensor whose tensor scale is 1."""
+        raise NotImplementedError
 
     def tensor_scale(self, fmt: "Format", tensor_peak: Array) -> Array:
         raise NotImplementedError
@@ -172,6 +212,11 @@ class Format:
     @property
     def searches(self) -> bool:
         return self.scale in SEARCH_RULES
+
+    @property
+    def minimises_error(self) -> bool:
+        """Whether the encoder picks among candidates by their plain squared error."""
+        return self.scale in ("mse", "four_six") or "grids" in self.fields
 
     @property
     def rereads(self) -> bool:

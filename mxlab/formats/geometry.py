@@ -1,5 +1,6 @@
 """How a tensor is cut into blocks, and what that costs in bits."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -7,7 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from mxlab.errors import InputError
-from mxlab.formats.format import Format
+from mxlab.formats.format import Format, Padding
+
+# Padding may make a tensor this many times larger, or else this large.
+MOST_GROWTH, MOST_PADDED_VALUES = 32, 2**26
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,29 @@ class Geometry:
     def stored_bits(self) -> int:
         return self.block_bits + 32 * self.format.tensor_scale
 
+    @property
+    def is_padded(self) -> bool:
+        return self.padded != self.shape
+
+    def check_padding(self) -> None:
+        values, padded = math.prod(self.shape), math.prod(self.padded)
+        if padded > max(MOST_GROWTH * values, MOST_PADDED_VALUES):
+            raise InputError(
+                f"blocks of {self.block_size} values would pad a tensor of shape {self.shape} to "
+                f"{4 * padded / 1e9:.1f} GB; use a shorter block, or block=row"
+            )
+
+    def padding(self) -> Padding | None:
+        if not self.is_padded:
+            return None
+        (tall, wide), (rows, columns) = self.tile, (1, *self.shape)[-2:]
+        cuts = set(itertools.product({tall, rows % tall or tall}, {wide, columns % wide or wide})) - {self.tile}
+        patterns = [tuple(row * wide + column for row in range(r) for column in range(c)) for r, c in sorted(cuts)]
+        return Padding(self.to_blocks(jnp.ones(self.shape, bool)), tuple(patterns))
+
     def to_blocks(self, x: Array) -> Array:
         """[blocks, block size], from an array of the plain or the padded shape."""
+        self.check_padding()
         x = jnp.pad(x, [(0, padded - length) for padded, length in zip(self.padded, x.shape, strict=True)])
         rows, columns = self.tile
         if rows > 1:

@@ -33,7 +33,7 @@ class Trials:
     """
 
     def __init__(self, blocks: Blocks, count: int, positional: bool = False) -> None:
-        self.blocks, size = blocks._replace(noise=None), blocks.values.shape[-1]
+        self.blocks, size = blocks._replace(noise=None, padding=None), blocks.values.shape[-1]
         self.run, self.columns = min(size, exact.UNROLLED_SUM), None
         pays = jax.default_backend() == "cpu" and blocks.values.size >= LEAST_VALUES and count >= LEAST_TRIALS
         if pays and not positional and size % self.run == 0:

@@ -7,6 +7,8 @@ from mxlab.models.rope import Rope
 
 Shape = tuple[int, ...]
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+# A delta net's two small projections are fused apart from its two large ones.
+_RATES = ("in_proj_a", "in_proj_b")
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,11 @@ class Architecture:
 
     def linear_shape(self, index: int, linear: str) -> Shape:
         return self.linears(index)[self.group_of(index, linear)][linear]
+
+    def fused_with(self, index: int, linear: str) -> list[str]:
+        """The linear layers that vLLM joins into one matrix with this one, itself included."""
+        group = self.linears(index)[self.group_of(index, linear)]
+        return [name for name in group if name.endswith(_RATES) == linear.endswith(_RATES)]
 
     @functools.lru_cache(maxsize=512)  # noqa: B019
     def _groups(self, index: int) -> dict[str, str]:

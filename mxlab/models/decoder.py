@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mxlab.formats import executables
 from mxlab.models import attention, delta_net, stages
 from mxlab.models.architecture import EMBEDDING, Attention, DeltaNet, Experts
 from mxlab.models.attention import Cache
@@ -66,6 +67,7 @@ class Block:
         return self.layer.attention.rope.apply(x, inverse) if self.layer.attention.rope else x
 
     def __call__(self, state: State) -> State:
+        executables.release_if_many()
         hidden, lent, mixer = state.hidden, dict(state.lent), self.layer.mixer
         x = self._norm("input_layernorm", hidden)
         mixed = self._attention(mixer, x, lent) if isinstance(mixer, Attention) else self._delta_net(mixer, x)

@@ -40,6 +40,7 @@ SPLITS = {
 _ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
 # These take a word whole if it is a token, and add BOS unless the file says otherwise.
 _WHOLE_WORDS = ("llama-bpe", "tekken")
+_DEFAULT_BOS = {"llama": 1, "gpt2": 11, "gemma4": 2}
 _PROBE = "It's CamelCase, I'LL pay  $12345.6/\n\n\tनमस्ते (x)\n 7 "
 
 
@@ -64,6 +65,8 @@ def from_metadata(metadata: Mapping[str, Any]) -> tokenizers.Tokenizer:
     kind, pre, tokens = own.get("model"), _ALIASES.get(own.get("pre", ""), own.get("pre")), own.get("tokens")
     if not tokens or kind not in ("gpt2", "llama", "gemma4") or (kind == "gpt2" and pre not in SPLITS):
         raise InputError(f"the GGUF tokenizer {kind!r} with pre-tokenizer {pre!r} is not implemented")
+    if kind != "llama" and own.get("metaspace.prepend_scheme", "never") != "never":
+        raise InputError("the GGUF setting tokenizer.ggml.metaspace.prepend_scheme is not implemented")
     ids = {token: index for index, token in enumerate(tokens)}
     if kind == "llama":
         merges = _merges_by_score(ids, own.get("scores") or [0.0] * len(tokens))
@@ -84,7 +87,7 @@ def from_metadata(metadata: Mapping[str, Any]) -> tokenizers.Tokenizer:
         [tokenizers.AddedToken(token, normalized=False) for token, mark in marked if mark == TokenType.USER_DEFINED]
     )
     if own.get("add_bos_token", whole or kind != "gpt2"):
-        bos = own.get("bos_token_id", 1)
+        bos = own.get("bos_token_id", _DEFAULT_BOS[kind])
         tokenizer.post_processor = processors.TemplateProcessing("BOS $A", special_tokens=[("BOS", bos)])
     return tokenizer
 

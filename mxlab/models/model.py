@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import os
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -16,6 +16,7 @@ import numpy as np
 import tokenizers
 from jax import Array
 
+from mxlab import files
 from mxlab.checkpoints import gguf_files, quantized, safetensors_files, source
 from mxlab.checkpoints.tensor import Tensor
 from mxlab.errors import InputError
@@ -52,7 +53,11 @@ def to_device(values: np.ndarray) -> Array:
 
 @dataclass(eq=False)
 class Model:
-    """`quantizes_more` marks a checkpoint that also asks for quantized activations, which its weights don't show."""
+    """`quantizes_more` marks a checkpoint that also asks for quantized activations, which its weights don't show.
+
+    `stamps` has each file as it was when opened. `metadata` is a GGUF file's, and `chosen_shards` names the shard
+    of any tensor that stands in several.
+    """
 
     name: str
     path: Path
@@ -61,6 +66,9 @@ class Model:
     tensors: dict[str, Tensor]
     load_tokenizer: Callable[[], tokenizers.Tokenizer]
     quantizes_more: bool = False
+    stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    chosen_shards: dict[str, str] = field(default_factory=dict)
     resident: Resident = field(default_factory=Resident)
     _reading: dict[str, Future[np.ndarray]] = field(default_factory=dict)
 
@@ -78,7 +86,27 @@ class Model:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the weights and of what the settings mean."""
-        return hashlib.sha256(f"{source.content_hash(self.files)} {self.architecture}".encode()).hexdigest()
+        parts = [source.content_hash(self.files), self.architecture, *sorted(self.chosen_shards.items())]
+        self.check_unchanged()
+        return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()
+
+    def check_unchanged(self) -> None:
+        for path, stamp in self.stamps.items():
+            files.check_unchanged(path, stamp)
+
+    @functools.cached_property
+    def quantized_as(self) -> list[str]:
+        """The types of the tensors that the checkpoint holds quantized, the commonest first."""
+        values = Counter[str]()
+        for tensor in self.tensors.values():
+            if tensor.is_quantized:
+                values[tensor.kind] += tensor.size
+        return [kind for kind, _ in values.most_common()]
+
+    @property
+    def baseline(self) -> str:
+        """What other configurations are compared with, in words."""
+        return f"already {', '.join(self.quantized_as)}" if self.quantized_as else "unquantized"
 
     @functools.cached_property
     def parameters(self) -> int:
@@ -135,28 +163,44 @@ def _read_settings(folder: Path) -> tuple[Architecture, dict[str, Any]]:
     return architecture, quantization or {}
 
 
+def _open_gguf(name: str, path: Path) -> Model:
+    contents = gguf_files.open_gguf(path)
+    stamps = {file: files.stamp(file) for file in contents.files}
+    architecture, tensors = gguf_layout.decoder_form(contents)
+    tokenizer = functools.partial(gguf_tokenizer.from_metadata, contents.metadata)
+    more = quantized.quantizes_more({}, contents.tensors)
+    return Model(name, path, contents.files, architecture, tensors, tokenizer, more, stamps, contents.metadata)
+
+
+def _open_folder(name: str, path: Path) -> Model:
+    stamps = {path / file: files.stamp(path / file) for file in source.SETTINGS_FILES if (path / file).exists()}
+    (architecture, quantization), shards = _read_settings(path), safetensors_files.weight_files(path)
+    stamps |= {shard: files.stamp(shard) for shard in shards}
+    stored, chosen = safetensors_files.open_folder(path)
+    tensors = naming.decoder_tensors(architecture, quantized.decoded(quantization, stored) if quantization else stored)
+    config = families.text_settings(safetensors_files.read_json(path / "config.json"))
+    for key in tensors:
+        if key.endswith(".bias") and not families.reads_bias(config, key):
+            raise InputError(f"the checkpoint has the tensor {key}, which its config.json makes transformers ignore")
+    tokenizer = functools.partial(_read_tokenizer, path / "tokenizer.json")
+    more = quantized.quantizes_more(quantization, stored)
+    return Model(name, path, shards, architecture, tensors, tokenizer, more, stamps, chosen_shards=chosen)
+
+
 def open_model(model: str | os.PathLike[str]) -> Model:
     """A hub id, a folder of safetensors, or a GGUF file. Weights stay on disk until they are used."""
     name = os.fspath(model)
     path = source.locate(name, _read_settings)
-    if path.is_file():
-        contents = gguf_files.open_gguf(path)
-        (architecture, tensors), files = gguf_layout.decoder_form(contents), contents.files
-        tokenizer = functools.partial(gguf_tokenizer.from_metadata, contents.metadata)
-        more = quantized.quantizes_more({}, contents.tensors)
-    else:
-        (architecture, quantization), files = _read_settings(path), safetensors_files.weight_files(path)
-        stored = {key: tensor for file in files for key, tensor in safetensors_files.open_file(file).items()}
-        tensors = naming.decoder_tensors(
-            architecture, quantized.decoded(quantization, stored) if quantization else stored
-        )
-        tokenizer = functools.partial(_read_tokenizer, path / "tokenizer.json")
-        more = quantized.quantizes_more(quantization, stored)
-    if architecture.tied and HEAD in tensors and not _same_values(tensors[HEAD], tensors.get(EMBEDDING)):
-        architecture = replace(architecture, tied=False)
-    return Model(name, path, files, architecture, naming.checked(architecture, tensors), tokenizer, more)
+    opened = _open_gguf(name, path) if path.is_file() else _open_folder(name, path)
+    architecture, tensors = opened.architecture, opened.tensors
+    if architecture.tied and HEAD in tensors:
+        if EMBEDDING not in tensors:
+            tensors[EMBEDDING] = tensors.pop(HEAD)
+        elif not _same_values(tensors[HEAD], tensors[EMBEDDING]):
+            architecture = replace(architecture, tied=False)
+    return replace(opened, architecture=architecture, tensors=naming.checked(architecture, tensors))
 
 
-def _same_values(first: Tensor, second: Tensor | None) -> bool:
+def _same_values(first: Tensor, second: Tensor) -> bool:
     starts = range(0, first.shape[0], 4096)
-    return second is not None and all(np.array_equal(first.rows(i, i + 4096), second.rows(i, i + 4096)) for i in starts)
+    return all(np.array_equal(first.rows(i, i + 4096), second.rows(i, i + 4096)) for i in starts)

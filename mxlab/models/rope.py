@@ -65,7 +65,7 @@ def _yarn(settings: Mapping[str, Any], plain: np.ndarray) -> tuple[np.ndarray, f
 
 
 def from_settings(settings: Mapping[str, Any], head_size: int) -> Rope:
-    """From a `rope_parameters` entry of config.json. `divisors`, one per pair, is how GGUF stores a scaling."""
+    """From a `rope_parameters` entry of config.json. GGUF may add `divisors`, one per pair, and a `gain`."""
     kind = settings.get("rope_type") or settings.get("type") or "default"
     share = settings.get("partial_rotary_factor") or 1.0
     size = head_size if kind == "proportional" else int(head_size * share)
@@ -85,4 +85,4 @@ def from_settings(settings: Mapping[str, Any], head_size: int) -> Rope:
     elif kind != "default":
         raise InputError(f"the RoPE type {kind!r} is not implemented")
     frequencies = frequencies / np.float32(settings.get("divisors", 1))
-    return Rope(tuple(frequencies.astype(np.float32).tolist()), float(gain))
+    return Rope(tuple(frequencies.astype(np.float32).tolist()), float(gain * settings.get("gain", 1)))

@@ -1,12 +1,13 @@
-"""The recipes that a search chooses among, and the uniform baselines that it is measured against."""
+"""The recipes that a search chooses among."""
 
 from mxlab.models.architecture import Architecture
-from mxlab.plans.presets import LLAMA_CPP_CACHE_TYPES, llama_cpp_cache_recipe
+from mxlab.plans import llama_cpp
 from mxlab.plans.rules import slots
 from mxlab.plans.steps import width_at
 from mxlab.recipes import rotation
 
-_BALANCED = "center:balance=matrix:sink=1"
+# A matrix takes as many values as 64 or more tokens of its head, so it pays only in a long cache.
+_CACHE_STEPS = ("center:balance:rotate=head", "center:balance=matrix")
 _CACHE_FORMATS = {
     "any": [
         *(f"turboquant{bits}:scale=mse" for bits in (2, 3, 4, 5)),
@@ -25,20 +26,6 @@ _WEIGHTS = {
 }
 # A search leaves out default candidates further than this from its budget, in bits per value.
 REACH = 1.75
-BASELINES = {
-    "kv": [
-        "kivi2",
-        "turboquant3",
-        "mxfp4",
-        "nvfp4",
-        "llama.cpp q4_0",
-        "llama.cpp q5_0",
-        "mxfp6",
-        "mxfp8",
-        "llama.cpp q8_0",
-    ],
-    "weights": ["kivi2", "rocmfp3", "mxfp4", "rocmfp4", "nvfp4", "q4_0", "q5_0", "mxfp6", "mxfp8", "q8_0"],
-}
 
 
 def candidates(architecture: Architecture, site: str, engine: str) -> list[str]:
@@ -50,14 +37,12 @@ def candidates(architecture: Architecture, site: str, engine: str) -> list[str]:
         size = min(width & -width for width in widths)
         return [f"{recipe.replace(':rotate=row', '')}:rotate={size}" for recipe in _WEIGHTS[engine]]
     if engine == "llama.cpp":
-        return [*(llama_cpp_cache_recipe(architecture, site, name) for name in LLAMA_CPP_CACHE_TYPES), "f16"]
+        return list(llama_cpp.FAST_CACHE_TYPES)
     has_rope = any(layer.cache and layer.cache.rope for layer in architecture.layers)
-    steps = _BALANCED + ":rope=before" * (site == "k" and has_rope)
-    return [f"{name}:{steps}{recent}" for name in _CACHE_FORMATS[engine] for recent in ("", ":recent=4")]
-
-
-def baseline_recipes(architecture: Architecture, budget: str, name: str) -> dict[str, str]:
-    if budget == "weights":
-        return {"weights": name}
-    engine, _, cache_type = name.rpartition(" ")
-    return {site: llama_cpp_cache_recipe(architecture, site, cache_type) if engine else name for site in "kv"}
+    place = ":rope=before" if site == "k" and has_rope else ""
+    return [
+        f"{name}:{steps}:sink=1{place}{recent}"
+        for name in _CACHE_FORMATS[engine]
+        for steps in _CACHE_STEPS
+        for recent in ("", ":recent=4")
+    ]

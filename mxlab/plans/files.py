@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from mxlab.recipes.recipe import Recipe
 
 FORMAT_VERSION = 1
 TOKENS = "calibration_tokens"
-_KEYS = ("version", "model", "model_fingerprint", "seed", "tables", "tables_sha256", "formats", "rule")
+_KEYS = ("version", "name", "model", "model_fingerprint", "seed", "tables", "tables_sha256", "formats", "rule")
 _RULE_KEYS = ("site", "recipe", "layers", "attention", "tensors")
 _HEADER = "# A later rule overrides an earlier one. Run with: mxlab sweep --model MODEL --plan FILE\n"
 
@@ -85,13 +85,12 @@ def open_plan(file: str | os.PathLike[str], formats: Mapping[str, Entry] | None 
             raise InputError("it has no [[rule]]")
         seed = checked("seed", content["seed"], "whole", most=MAX_SEED) if "seed" in content else None
         own = custom.definitions(content.get("formats", {}))
-        if any(custom.names_script(definition.get("scale")) for definition in own.values()):
-            raise InputError("a plan never runs code; define a format with a scale function in the sweep file")
         rules = plan_of(str(path), content["rule"], {**formats, **{n: user_entry(n, d) for n, d in own.items()}}).rules
         calibrated = _calibrated(path.parent / str(content["tables"]), content) if "tables" in content else None
     except InputError as error:
         raise InputError(f"plan {path}: {error}") from None
-    return Plan(os.fspath(file), rules, calibrated, seed, *(str(content.get(key, "")) for key in _KEYS[1:3]))
+    name, model, fingerprint = (str(content.get(key, "")) for key in ("name", "model", "model_fingerprint"))
+    return Plan(name or os.fspath(file), rules, calibrated, seed, model, fingerprint, os.fspath(file))
 
 
 def compact_rules(architecture: Architecture, chosen: Mapping[Slot, Recipe]) -> tuple[Rule, ...]:
@@ -112,7 +111,17 @@ def compact_rules(architecture: Architecture, chosen: Mapping[Slot, Recipe]) -> 
     return tuple(rules)
 
 
-def write_plan(folder: Path, plan: Plan, model: Model, formats: Mapping[str, Entry]) -> None:
+def plan_text(settings: Mapping[str, Any], rules: Sequence[Rule]) -> str:
+    parts = [settings]
+    for rule in rules:
+        where = {"layers": rule.layers, "attention": rule.attention, "tensors": ", ".join(rule.tensors)}
+        parts.append(
+            {"site": rule.site, **{key: text for key, text in where.items() if text}, "recipe": rule.recipe.text}
+        )
+    return "\n[[rule]]\n".join(map(tomli_w.dumps, parts))
+
+
+def write_plan(folder: Path, plan: Plan, model: Model) -> None:
     content: dict[str, Any] = {"version": FORMAT_VERSION, "model": model.name, "model_fingerprint": model.fingerprint}
     content["seed"] = plan.seed or 0
     if plan.calibrated:
@@ -121,16 +130,13 @@ def write_plan(folder: Path, plan: Plan, model: Model, formats: Mapping[str, Ent
             arrays = {TOKENS: plan.calibrated.tokens, **plan.calibrated.tables}
             safetensors_files.write_file(temporary, arrays, {"model_fingerprint": model.fingerprint})
         content |= {"tables": tables.name, "tables_sha256": files.sha256(tables)}
-    used = {rule.recipe.text.partition(":")[0] for rule in plan.rules} & set(formats)
+    entries = {rule.recipe.name: rule.recipe.entry for rule in plan.rules}
     # A scale function can't be stored, so such a format has to be defined wherever the plan runs.
     storable = {
-        name: formats[name].definition for name in sorted(used) if str(formats[name].format.scale) != "function"
+        name: entry.definition
+        for name, entry in sorted(entries.items())
+        if entry and entry.definition and not callable(entry.definition.get("scale"))
     }
-    parts = [content | ({"formats": storable} if storable else {})]
-    for rule in plan.rules:
-        where = {"layers": rule.layers, "attention": rule.attention, "tensors": ", ".join(rule.tensors)}
-        parts.append(
-            {"site": rule.site, **{key: text for key, text in where.items() if text}, "recipe": rule.recipe.text}
-        )
     with files.replacing(folder / files.PLAN) as temporary:
-        temporary.write_text(_HEADER + "\n[[rule]]\n".join(map(tomli_w.dumps, parts)), "utf-8")
+        text = plan_text(content | ({"formats": storable} if storable else {}), plan.rules)
+        temporary.write_text(_HEADER + text, "utf-8")

@@ -130,7 +130,7 @@ class Calibrated:
 
 @dataclass(frozen=True)
 class Plan:
-    """Rules in order: a later one overrides an earlier one where both match."""
+    """Rules in order: a later one overrides an earlier one where both match. `file` is where it was read from."""
 
     name: str
     rules: tuple[Rule, ...]
@@ -138,6 +138,7 @@ class Plan:
     seed: int | None = None
     model: str = ""
     model_fingerprint: str = ""
+    file: str = ""
 
     def __repr__(self) -> str:
         return "\n  ".join([f"Plan {self.name}:", *map(str, self.rules)])
@@ -158,7 +159,11 @@ class Plan:
         for rule in self.rules:
             if id(rule) not in used:
                 raise InputError(f"later rules override all of the rule {rule}; put general rules first")
-        return {slot: rule.recipe for slot, rule in winners.items()}
+        recipes = {slot: rule.recipe for slot, rule in winners.items()}
+        # A tied table is one tensor, unless a rule gives the head a recipe of its own.
+        if architecture.tied and (embedding := Slot(OUTSIDE, "embedding")) in recipes:
+            recipes.setdefault(Slot(OUTSIDE, "head"), recipes[embedding])
+        return recipes
 
     def _repr_html_(self) -> str:
         import pandas as pd

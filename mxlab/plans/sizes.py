@@ -3,9 +3,9 @@
 import functools
 import math
 
-from mxlab.checkpoints.tensor import Tensor
 from mxlab.formats.geometry import Geometry
-from mxlab.models.architecture import HEAD, Architecture
+from mxlab.models.architecture import EMBEDDING, HEAD, Architecture
+from mxlab.models.model import Model
 from mxlab.options import SITES
 from mxlab.plans.rules import Slot, slots
 from mxlab.plans.steps import Configuration, Step, width_at
@@ -13,8 +13,10 @@ from mxlab.recipes import tokens
 from mxlab.recipes.recipe import CACHE_SITES, KEPT_BITS, NONE, TOKEN_SITES, Recipe
 from mxlab.recipes.tables import TABLE_BITS, table_bits
 
+TENSOR_SCALE_BITS = 32
 
-def _heads(architecture: Architecture, slot: Slot) -> int:
+
+def heads_at(architecture: Architecture, slot: Slot) -> int:
     if slot.site not in ("k", "v", "q"):
         return 1
     attention = architecture.attention(slot.layer)
@@ -22,76 +24,135 @@ def _heads(architecture: Architecture, slot: Slot) -> int:
 
 
 @functools.lru_cache(maxsize=2**17)
-def slot_size(architecture: Architecture, slot: Slot, recipe: Recipe, context: int) -> tuple[float, int]:
-    """(bits, values) at a slot, without calibrated tables."""
+def geometry_at(architecture: Architecture, slot: Slot, recipe: Recipe) -> Geometry:
+    """A weight's blocks, or those of one token, or one group of tokens, in one head."""
     width = width_at(architecture, slot)
     if slot.site in TOKEN_SITES:
-        window = architecture.attention(slot.layer).window if slot.site in CACHE_SITES else None
-        heads, held = _heads(architecture, slot), min(context, window or context)
-        return heads * tokens.stored_bits(recipe, context, window, width), heads * held * width
+        return tokens.geometry(recipe, width)
     shape = architecture.linear_shape(slot.layer, slot.name) if slot.name else (architecture.vocabulary, width)
-    values = math.prod(shape)
-    return KEPT_BITS * values if recipe.is_none else Geometry(recipe.format, shape).stored_bits, values
+    return Geometry(recipe.format, shape)
 
 
-def _table_bits(architecture: Architecture, steps: tuple[Step, ...]) -> tuple[int, int]:
-    """Tables that belong to the weights, and those that the cache and activations need at run time."""
-    of_weights, of_tokens = dict[object, int](), dict[object, int]()
-    for step in (step for step in steps if step.calibration):
-        slot, shaping = Slot(*step[:3]), step.recipe.shaping
-        heads, width = _heads(architecture, slot), width_at(architecture, slot)
+@functools.lru_cache(maxsize=2**17)
+def is_padded(architecture: Architecture, slot: Slot, recipe: Recipe) -> bool:
+    return geometry_at(architecture, slot, recipe).is_padded
+
+
+@functools.lru_cache(maxsize=2**17)
+def _slot_size(architecture: Architecture, slot: Slot, recipe: Recipe, context: int) -> tuple[float, int]:
+    if slot.site in TOKEN_SITES:
+        window = architecture.attention(slot.layer).window if slot.site in CACHE_SITES else None
+        heads, held, width = heads_at(architecture, slot), min(context, window or context), width_at(architecture, slot)
+        return heads * tokens.stored_bits(recipe, context, window, width), heads * held * width
+    geometry = geometry_at(architecture, slot, recipe)
+    return geometry.stored_bits, math.prod(geometry.shape)
+
+
+def _own_table_bits(architecture: Architecture, slot: Slot, recipe: Recipe) -> int:
+    """The tables of K, V, Q or an input that it shares with no partner."""
+    channels = heads_at(architecture, slot) * width_at(architecture, slot)
+    return TENSOR_SCALE_BITS * recipe.format.tensor_scale + TABLE_BITS * channels * recipe.imatrix
+
+
+def _shaping_bits(architecture: Architecture, slot: Slot, recipe: Recipe) -> int:
+    return table_bits(recipe.shaping, heads_at(architecture, slot), width_at(architecture, slot))
+
+
+@functools.lru_cache(maxsize=2**17)
+def _cache_table_bits(architecture: Architecture, slot: Slot, recipe: Recipe) -> int:
+    if recipe.is_none or slot.site not in CACHE_SITES:
+        return 0
+    return _shaping_bits(architecture, slot, recipe) + _own_table_bits(architecture, slot, recipe)
+
+
+def _linear_table_bits(architecture: Architecture, steps: tuple[Step, ...]) -> tuple[int, int]:
+    """Tables that belong to the weights, and those that Q and activations need besides."""
+    of_weights, of_inputs = dict[object, int](), dict[object, int]()
+    for step in (step for step in steps if step.calibration and step.site not in CACHE_SITES):
         if step.site == "weights":
-            of_weights[step.layer, architecture.group_of(step.layer, step.name), shaping] = table_bits(
-                shaping, 1, width
-            )
+            group = architecture.group_of(step.layer, step.name)
+            of_weights[step.layer, group, step.recipe.shaping] = _shaping_bits(architecture, step.slot, step.recipe)
             continue
-        if step.site != "q":
-            of_tokens[step.layer, step.name or step.site, shaping] = table_bits(shaping, heads, width)
-        of_tokens[slot] = 32 * step.recipe.format.tensor_scale + TABLE_BITS * heads * width * step.recipe.imatrix
-    return sum(of_weights.values()), sum(bits for key, bits in of_tokens.items() if key not in of_weights)
+        if step.site == "activations":
+            of_inputs[step.layer, step.name, step.recipe.shaping] = _shaping_bits(architecture, step.slot, step.recipe)
+        of_inputs[step.slot] = _own_table_bits(architecture, step.slot, step.recipe)
+    return sum(of_weights.values()), sum(bits for key, bits in of_inputs.items() if key not in of_weights)
 
 
-@functools.lru_cache(maxsize=16)
-def _unquantized(architecture: Architecture, context: int) -> dict[str, int]:
-    return {
-        site: sum(slot_size(architecture, s, NONE, context)[1] for s in slots(architecture, site)) for site in SITES
-    }
+def _stored_bits(model: Model, name: str) -> int:
+    return round(model.tensors[name].size * model.tensors[name].bits)
 
 
-def sizes(architecture: Architecture, parameters: int, configuration: Configuration, context: int) -> dict[str, float]:
-    """Bits per value and bytes in all, for a model of `parameters` values."""
-    values = _unquantized(architecture, context)
-    bits: dict[str, float] = {site: KEPT_BITS * count for site, count in values.items()}
-    for step in configuration.steps:
-        stored, count = slot_size(architecture, Slot(*step[:3]), step.recipe, context)
-        bits[step.site] += stored - KEPT_BITS * count
-    weight_tables, token_tables = _table_bits(architecture, configuration.steps)
-    bits["weights"] += weight_tables
-    ends = [step and step.recipe for step in map(configuration.outside, ("embedding", "head"))]
-    others = parameters - values["weights"] - values["embedding"] - values["head"] * (not architecture.tied)
-    file_bits = KEPT_BITS * others + bits["weights"] + bits["embedding"]
-    file_bits += 0 if architecture.tied and ends[0] == ends[1] else bits["head"]
-    if other := configuration.checkpoint:
-        names = [f"layers.{slot.layer}.{slot.name}.weight" for slot in slots(architecture, "weights")]
-        bits["weights"] = _stored_bits([other.tensors[name] for name in names])
-        file_bits = _stored_bits(
-            [t for name, t in other.tensors.items() if name != HEAD or not other.architecture.tied]
+def _file_bits(model: Model) -> int:
+    return sum(_stored_bits(model, name) for name in model.tensors if name != HEAD or not model.architecture.tied)
+
+
+class Sizes:
+    """Sizes for one model at one context. A cache's tables are spread over `cache_tokens`, by default the context.
+
+    A model that is quantized already counts as it is stored; any other counts 16 bits a value.
+    """
+
+    def __init__(self, model: Model, context: int, cache_tokens: int | None = None) -> None:
+        self.model, self.architecture, self.context = model, model.architecture, context
+        self.table_share = context / (cache_tokens or context)
+        self.plain = {slot: self._plain(slot) for site in SITES for slot in slots(self.architecture, site)}
+        self._bits, self._values = (
+            {site: sum(self.plain[slot][part] for slot in slots(self.architecture, site)) for site in SITES}
+            for part in (0, 1)
         )
+        self._file_bits = _file_bits(model) if model.quantized_as else KEPT_BITS * model.parameters
 
-    def per_value(*sites: str) -> float:
-        return sum(bits[site] for site in sites) / (sum(values[site] for site in sites) or math.nan)
+    def _tensor_name(self, slot: Slot) -> str:
+        ends = {"embedding": EMBEDDING, "head": self.model.head_name}
+        return ends.get(slot.site, f"layers.{slot.layer}.{slot.name}.weight")
 
-    return {
-        "kv_bits": per_value("k", "v"),
-        "k_bits": per_value("k"),
-        "v_bits": per_value("v"),
-        "weight_bits": per_value("weights"),
-        "activation_bits": per_value("activations"),
-        "cache_bytes": (bits["k"] + bits["v"]) / 8,
-        "table_bytes": token_tables / 8,
-        "file_bytes": file_bits / 8,
-    }
+    def _plain(self, slot: Slot) -> tuple[float, int]:
+        values = _slot_size(self.architecture, slot, NONE, self.context)[1]
+        if self.model.quantized_as and slot.site not in TOKEN_SITES:
+            return _stored_bits(self.model, self._tensor_name(slot)), values
+        return KEPT_BITS * values, values
 
+    def untabled_bits(self, slot: Slot, recipe: Recipe) -> float:
+        return self.plain[slot][0] if recipe.is_none else _slot_size(self.architecture, slot, recipe, self.context)[0]
 
-def _stored_bits(tensors: list[Tensor]) -> int:
-    return round(sum(tensor.size * tensor.bits for tensor in tensors))
+    def bits(self, slot: Slot, recipe: Recipe) -> float:
+        """With a cache's share of its tables. Weights' tables belong to their input, and aren't in this."""
+        return self.untabled_bits(slot, recipe) + self.table_share * _cache_table_bits(self.architecture, slot, recipe)
+
+    def padded_sites(self, configuration: Configuration) -> list[str]:
+        """Where rows hold no whole number of blocks."""
+        padded = {step.site for step in configuration.steps if is_padded(self.architecture, step.slot, step.recipe)}
+        return [site for site in SITES if site in padded]
+
+    def of(self, configuration: Configuration) -> dict[str, float]:
+        """Bits per value, and bytes in all."""
+        bits, cache_tables = dict(self._bits), 0
+        for step in configuration.steps:
+            slot = step.slot
+            bits[step.site] += self.bits(slot, step.recipe) - self.plain[slot][0]
+            cache_tables += _cache_table_bits(self.architecture, slot, step.recipe)
+        weight_tables, input_tables = _linear_table_bits(self.architecture, configuration.steps)
+        bits["weights"] += weight_tables
+        file_bits = self._file_bits + sum(bits[site] - self._bits[site] for site in ("weights", "embedding"))
+        if not self.architecture.tied:
+            file_bits += bits["head"] - self._bits["head"]
+        elif not configuration.has_one_table:
+            file_bits += bits["head"]
+        if other := configuration.checkpoint:
+            names = map(self._tensor_name, slots(self.architecture, "weights"))
+            bits["weights"], file_bits = sum(_stored_bits(other, name) for name in names), _file_bits(other)
+
+        def per_value(*sites: str) -> float:
+            return sum(bits[site] for site in sites) / (sum(self._values[site] for site in sites) or math.nan)
+
+        return {
+            "kv_bits": per_value("k", "v"),
+            "k_bits": per_value("k"),
+            "v_bits": per_value("v"),
+            "weight_bits": per_value("weights"),
+            "activation_bits": per_value("activations"),
+            "cache_bytes": (bits["k"] + bits["v"]) / 8,
+            "table_bytes": (cache_tables + input_tables) / 8,
+            "file_bytes": file_bits / 8,
+        }

@@ -24,6 +24,10 @@ class Step(NamedTuple):
     calibration: str = ""
 
     @property
+    def slot(self) -> Slot:
+        return Slot(self.layer, self.site, self.name)
+
+    @property
     def key(self) -> str:
         return f"{self.layer}/{self.site}/{self.name}/{self.recipe.fingerprint}/{self.seed}/{self.calibration[:16]}"
 
@@ -55,6 +59,12 @@ class Configuration:
 
     def outside(self, site: str) -> Step | None:
         return self.by_layer.get(OUTSIDE, {}).get((site, ""))
+
+    @property
+    def has_one_table(self) -> bool:
+        """Whether the embedding and the head are treated alike, so that a tied table stays one tensor."""
+        embedding, head = (step and step.recipe for step in map(self.outside, ("embedding", "head")))
+        return embedding == head
 
 
 BASELINE = Configuration("baseline")
@@ -153,5 +163,5 @@ def resolve(architecture: Architecture, plan: Plan, seed: int) -> tuple[Step, ..
     for slot, recipe in _with_shared_bases(architecture, plan.recipes(architecture)).items():
         calibrated = _is_calibrated(architecture, slot, recipe)
         if not recipe.is_none:
-            steps.append(Step(*slot, recipe, seed if plan.seed is None else plan.seed, UNSET * calibrated))
+            steps.append(Step(*slot, recipe, seed, UNSET * calibrated))
     return tuple(steps)

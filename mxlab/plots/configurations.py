@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib import colors
+from matplotlib import colors, ticker
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
@@ -16,11 +16,14 @@ from mxlab.plots import labels, style
 from mxlab.plots.style import GREY, look, plain, styled
 from mxlab.results import rows as result_rows
 from mxlab.results.display import figure
-from mxlab.results.schema import AXES, NONE, SUMMARIES
+from mxlab.results.schema import AXES, NONE, SUMMARIES, run_settings
 
 Runs = xr.Dataset | Sequence[xr.Dataset] | Mapping[str, xr.Dataset]
 KL = "KL divergence (nats)"
 MOST_CELLS = 40
+# As a share of the largest size.
+LEAST_SIZE_RANGE = 0.1
+_RING: dict[str, Any] = {"marker": "o", "markersize": 11, "markerfacecolor": "none", "markeredgecolor": GREY}
 
 
 def named(runs: Runs) -> dict[str, xr.Dataset]:
@@ -28,17 +31,23 @@ def named(runs: Runs) -> dict[str, xr.Dataset]:
     if isinstance(runs, Mapping) and not isinstance(runs, xr.Dataset):
         return dict(runs)
     listed = [runs] if isinstance(runs, xr.Dataset) else list(runs)
+    described = list(map(run_settings, listed))
     settings = {"model": "{}", "text": "{}", "context": "context {}", "chunks": "{} chunks"}
-    shown = [key for key in settings if key == "model" or len({run.attrs.get(key) for run in listed}) > 1]
+    shown = [key for key in settings if key == "model" or len({own.get(key) for own in described}) > 1]
     names = [
-        ", ".join(settings[key].format(str(run.attrs.get(key, "run")).rstrip("/").rpartition("/")[2]) for key in shown)
-        for run in listed
+        ", ".join(settings[key].format(str(own.get(key, "run")).rstrip("/").rpartition("/")[2]) for key in shown)
+        + (f" ({baseline})" if (baseline := result_rows.quantized_baseline(run)) else "")
+        for run, own in zip(listed, described, strict=True)
     ]
     return {name + f" ({i + 1})" * (names.count(name) > 1): listed[i] for i, name in enumerate(names)}
 
 
 def main_recipe(row: pd.Series, first: Sequence[str] = ()) -> str:
     return next((row[site] for site in (*first, *SITES) if row[site] != NONE), NONE)
+
+
+def _format_name(row: pd.Series, first: Sequence[str] = ()) -> str:
+    return main_recipe(row, first).partition(":")[0] + (result_rows.PADDED if row["padded"] else "")
 
 
 def _interval(rows: pd.DataFrame, measured: bool) -> np.ndarray:
@@ -61,13 +70,26 @@ def _run_look(number: int, runs: Mapping[str, xr.Dataset]) -> dict[str, Any]:
 def _marks(
     ax: Axes, rows: pd.DataFrame, size: str, x: pd.Series, run_look: dict[str, Any], entries: dict[str, Line2D]
 ) -> None:
-    formats = [main_recipe(row, result_rows.SIZES.get(size, ())).partition(":")[0] for _, row in rows.iterrows()]
+    formats = [_format_name(row, result_rows.SIZES.get(size, ())) for _, row in rows.iterrows()]
     for (name, measured), part in rows.groupby([np.array(formats), rows["kl"].notna()], sort=False):
         own = look(str(name)) | run_look
         faint: dict[str, Any] = {} if measured else {"markerfacecolor": "none", "alpha": 0.5 if len(rows) > 40 else 0.9}
         bars = _interval(part, bool(measured)) if measured or len(rows) <= 40 else None
         ax.errorbar(x[part.index], result_rows.best_kl(part), bars, linestyle="", elinewidth=0.8, **own, **faint)
         entries.setdefault(str(name), _format_key(str(name)))
+
+
+def _treads(sizes: np.ndarray, losses: np.ndarray) -> np.ndarray:
+    """[segment, end, (x, y)]: from each point of the front to the next size. A riser would cross that size's losers."""
+    return np.stack([np.column_stack([ends, losses[:-1]]) for ends in (sizes[:-1], sizes[1:])], 1)
+
+
+def _size_axis(ax: Axes) -> None:
+    """Plain numbers, and wide enough that a tensor scale's few bits don't look like a difference."""
+    low, high = ax.get_xlim()
+    middle, half = (low + high) / 2, max((high - low) / 2, LEAST_SIZE_RANGE * high / 2)
+    ax.set_xlim(middle - half, middle + half)
+    ax.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
 
 
 def _frontier_panel(
@@ -85,12 +107,18 @@ def _frontier_panel(
             continue
         x, kl = rows[size] / (1e6 if size.endswith("bytes") else 1), result_rows.best_kl(rows)
         _marks(ax, rows, size, x, _run_look(number, runs), entries)
-        trusted = rows.index[rows["kl"].notna()] if rows["kl"].notna().any() else rows.index
+        trusted = result_rows.contenders(rows).index
         front = trusted[result_rows.pareto(x[trusted].to_numpy(), kl[trusted].to_numpy())[::-1]]
         line: dict[str, Any] = {"color": GREY, "linewidth": 1, "linestyle": style.LINES[number % len(style.LINES)]}
-        ax.step(x[front], kl[front], where="post", zorder=1, **line)
-        name, marker = (run, "o") if len(runs) > 1 else ("Pareto front", "")
-        keys[name] = Line2D([], [], marker=marker, **line, **_run_look(number, runs))
+        treads = _treads(x[front].to_numpy(), kl[front].to_numpy())
+        ax.plot(*np.pad(treads, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan).reshape(-1, 2).T, zorder=1, **line)
+        ax.plot(x[front], kl[front], linestyle="", zorder=1, **_RING)
+        if len(runs) > 1:
+            keys[run] = Line2D([], [], marker="o", **line, **_run_look(number, runs))
+        if len(front):
+            keys["Pareto front"] = Line2D(
+                [], [], linestyle="" if len(runs) > 1 else "-", color=GREY, linewidth=1, **_RING
+            )
         if rows["kl"].isna().any():
             keys["predicted"] = Line2D([], [], linestyle="", marker="o", color=GREY, markerfacecolor="none")
         if "search_kl" in results and size in results["search_size"]:
@@ -99,13 +127,12 @@ def _frontier_panel(
             (keys["best plans on calibration text"],) = ax.plot(bits[near], losses[near], ":", color=GREY)
         shown = rows.index if len(rows) * len(runs) <= labels.MOST_LABELS else front
         ranked += [(label not in front, label, x[label], kl[label]) for label in shown]
-        corners = np.column_stack([x[front].repeat(2)[1:], np.log(kl[front].repeat(2)[:-1])])
-        along = np.linspace(corners[:-1], corners[1:], 80).reshape(-1, 2)
         marks.append(np.column_stack([x, kl]))
-        lines.append(np.column_stack([along[:, 0], np.exp(along[:, 1])]))
+        lines.append(np.linspace(treads[:, 0], treads[:, 1], 80).reshape(-1, 2))
     ax.margins(0.12, 0.1)
-    if ranked:
+    if len(marks) > 1:
         style.logarithmic(ax, "y")
+        _size_axis(ax)
     units, meaning = SUMMARIES[size]
     title = (
         next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs"
@@ -118,7 +145,7 @@ def _frontier_panel(
 
 @styled
 def frontier(results: Runs, ax: Axes | None = None, size: str | None = None) -> Axes:
-    """KL against size, with standard errors and the Pareto line. Hollow marks are predictions.
+    """KL against size, with standard errors and rings on the Pareto front. Hollow marks are predictions.
 
     `results` may be several runs. `size` is a column such as "kv_bits"; by default each quantized part gets a panel.
     """
@@ -151,10 +178,11 @@ def heatmap(
         raise InputError(f"a heat map needs results with recipes for both {rows} and {columns}")
     complete = (results["kl"].notnull() | results["kl_predicted"].isnull()).all()
     value = value or ("kl" if complete else "kl_predicted")
+    table = result_rows.table(results)
     grid, held = results[value].where(results["label"] != result_rows.BASELINE), []
     for axis in (axis for axis in AXES if axis in grid.dims and axis not in (rows, columns)):
         grid = grid.isel({axis: int(grid.count([other for other in grid.dims if other != axis]).values.argmax())})
-        held += [f", {axis}={grid[axis].item()}"] * (grid[axis].item() != NONE)
+        held += [f", {axis}={result_rows.marked(table, axis, grid[axis].item())}"] * (grid[axis].item() != NONE)
     grid = grid.transpose(rows, columns).dropna(rows, how="all").dropna(columns, how="all")
     if not grid.size:
         raise InputError(f"these results have no {value} over {rows} and {columns}")
@@ -172,8 +200,9 @@ def heatmap(
     if scale:
         style.log_ticks(bar.ax.yaxis)
     slant: dict[str, Any] = {"rotation": 30 if wide <= 8 else 60, "ha": "right", "rotation_mode": "anchor"}
-    ax.set_xticks(*_ticks(list(grid[columns].values)), **slant)
-    ax.set_yticks(*_ticks(list(grid[rows].values)))
+    across, down = ([result_rows.marked(table, site, name) for name in grid[site].values] for site in (columns, rows))
+    ax.set_xticks(*_ticks(across), **slant)
+    ax.set_yticks(*_ticks(down))
     for (row, column), cell in np.ndenumerate(cells) if max(cells.shape) <= 20 else ():
         dark = cell > 0 and np.asarray(image.norm(cell)) > 0.55
         text = figure(cell, 2 if wide > 8 and value.startswith("kl") else 3 if value.startswith("kl") else 4)
@@ -197,9 +226,7 @@ def predicted_vs_measured(results: Runs, ax: Axes | None = None) -> Axes:
     (ax,) = style.panels(ax, 1, 6.4, 4.8)
     for number, (run, own) in enumerate(runs.items()):
         rows = result_rows.table(own).query("kl > 0 and kl_predicted > 0")
-        for name, part in rows.groupby(
-            np.array([main_recipe(row).partition(":")[0] for _, row in rows.iterrows()]), sort=False
-        ):
+        for name, part in rows.groupby(np.array([_format_name(row) for _, row in rows.iterrows()]), sort=False):
             errors = _interval(part, False), _interval(part, True)
             ax.errorbar(
                 part["kl"],

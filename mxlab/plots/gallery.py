@@ -16,7 +16,7 @@ from mxlab.errors import InputError
 from mxlab.plots.configurations import named
 from mxlab.plots.layers import BREAKDOWNS
 from mxlab.results import display, rows
-from mxlab.results.schema import MIXED
+from mxlab.results.schema import MIXED, run_settings
 
 IMAGE_TYPES = ("png", "svg", "pdf")
 _UNDATED = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
@@ -38,7 +38,7 @@ def _drawers(runs: Sequence[xr.Dataset]) -> dict[str, Callable[[], Figure]]:
     }
     drawers["predicted_vs_measured"] = functools.partial(plots.predicted_vs_measured, runs)
     if len(runs) == 1:
-        searched = first.attrs.get("verb") == "optimize"
+        searched = run_settings(first).get("verb") == "optimize"
         if searched or MIXED in rows.table(first).iloc[-1].to_numpy():
             drawers["bit_allocation"] = functools.partial(plots.bit_allocation, first)
         if not searched:

@@ -32,9 +32,8 @@ def _size(ax: Axes, text: str) -> np.ndarray:
 
 def place(ax: Axes, labelled: Sequence[tuple[str, float, float]], marks: np.ndarray, lines: np.ndarray) -> None:
     """Label marks in order of priority; one with no free spot stays bare. `marks` and `lines` are points [n, 2]."""
-    figure = ax.get_figure(root=True)
-    assert figure
-    figure.draw_without_rendering()
+    # An Axes may sit in a subfigure, whose own `figure` is the whole one.
+    ax.figure.figure.draw_without_rendering()
     scale, frame = ax.figure.dpi / 72, ax.get_window_extent().padded(-2)
     marks, taken = ax.transData.transform(marks), list[Bbox]()
     obstacles = np.concatenate([marks, ax.transData.transform(lines)])

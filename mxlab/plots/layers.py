@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib import colors, ticker
 from matplotlib.axes import Axes
@@ -11,7 +12,7 @@ from mxlab.errors import InputError, unknown
 from mxlab.plots import style
 from mxlab.plots.configurations import KL, main_recipe
 from mxlab.plots.style import GREY, plain, styled
-from mxlab.results.rows import BASELINE, table
+from mxlab.results.rows import BASELINE, marked, table
 from mxlab.results.schema import MIXED, NONE
 
 BREAKDOWNS = ("layer", "head", "channel", "tensor", "position")
@@ -41,6 +42,10 @@ def _terms(results: xr.Dataset, variable: xr.DataArray) -> dict[tuple[str, str],
     return found
 
 
+def _name(rows: pd.DataFrame, site: str, recipe: str) -> str:
+    return f"{site}={marked(rows, site, recipe)}"
+
+
 def _binned(curve: xr.DataArray, alone: int = 0) -> xr.DataArray:
     """Means over runs of positions, after the first `alone`, which stay as they are."""
     (name,), length = curve.dims, curve.size
@@ -51,8 +56,8 @@ def _binned(curve: xr.DataArray, alone: int = 0) -> xr.DataArray:
     return xr.DataArray(values, {name: positions})
 
 
-def _image(ax: Axes, cells: xr.DataArray, site: str | None, recipe: str | None) -> str:
-    """A layer × something map of one recipe at one site: by default, the pair with the most KL."""
+def _image(ax: Axes, cells: xr.DataArray, site: str | None, recipe: str | None) -> tuple[str, str]:
+    """A layer × something map of one recipe at one site: by default, the pair with the most KL, which it returns."""
     totals = (
         cells.sum([name for name in cells.dims if name not in ("site", "recipe")], min_count=1).to_series().dropna()
     )
@@ -72,7 +77,7 @@ def _image(ax: Axes, cells: xr.DataArray, site: str | None, recipe: str | None) 
         ax.set_yticks(range(own.sizes[across]), [plain(name) for name in own[across].values])
     else:
         ax.yaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
-    return plain(f"{pairs[0][1]}={pairs[0][0]}", 70)
+    return pairs[0][1], pairs[0][0]
 
 
 @styled
@@ -86,9 +91,10 @@ def sensitivity(
     if by not in BREAKDOWNS:
         raise unknown("breakdown", by, BREAKDOWNS)
     variable = _variable(results, f"predicted_by_{by}", *["sqnr"] * (by == "layer"))
-    (ax,) = style.panels(ax, 1, 8.0)
+    (ax,), rows = style.panels(ax, 1, 8.0), table(results)
     if by in ("head", "channel", "tensor"):
-        return style.finish(ax, _image(ax, variable, site, recipe), "layer", by, grid=False, whole_x=True)
+        title = plain(_name(rows, *_image(ax, variable, site, recipe)), 70)
+        return style.finish(ax, title, "layer", by, grid=False, whole_x=True)
     if by == "layer":
         terms = _terms(results, variable)
     else:
@@ -103,7 +109,8 @@ def sensitivity(
     if not wanted:
         raise InputError(f"these results have nothing by {by} for site {site} and recipe {recipe}")
     curves = {
-        f"{s}={r}": (r, y[y.dims[0]], y.where(y > 0) if variable.name != "sqnr" else y) for (s, r), y in wanted.items()
+        _name(rows, s, r): (r, y[y.dims[0]], y.where(y > 0) if variable.name != "sqnr" else y)
+        for (s, r), y in wanted.items()
     }
     style.lines(ax, curves)
     if variable.name == "sqnr":
@@ -123,7 +130,7 @@ def rotation_gain(results: xr.Dataset, ax: Axes | None = None) -> Axes:
         if bare != recipe and (site, bare) in terms:
             before = terms[site, bare]
             gain = rotated - before if variable.name == "sqnr" else 10 * np.log10(before / rotated)
-            curves[f"{site}={recipe}"] = recipe, gain["layer"], gain
+            curves[_name(table(results), site, recipe)] = recipe, gain["layer"], gain
     if not curves:
         raise InputError("these results have no recipe both with and without a rotation")
     (ax,) = style.panels(ax, 1, 8.0)

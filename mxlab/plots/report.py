@@ -1,20 +1,19 @@
 """report.html: the answer, the plots, the table and the way to reproduce them, in one file."""
 
 import base64
-import json
 from collections.abc import Mapping
 from pathlib import Path
 
 import jinja2
-import tomli_w
 import xarray as xr
 
+from mxlab.intervals import LEAST_CHUNKS
 from mxlab.plots.layers import BREAKDOWNS
 from mxlab.results import display, rows
 from mxlab.results.schema import SUMMARIES
 
 CAPTIONS = {
-    "frontier": "KL against size. Bars are one standard error over chunks, or a prediction's 90% interval.",
+    "frontier": "KL against size. Rings mark the front. Bars are a standard error, or a prediction's 90% interval.",
     "predicted_vs_measured": "Predictions against measurements. Points on the diagonal agree.",
     "bit_allocation": "How the plan spends its bits.",
     "heatmap": "KL for each pair of K and V recipes.",
@@ -22,9 +21,7 @@ CAPTIONS = {
     "kl_by_position": "Whether error builds up along the context.",
     **{f"sensitivity_{by}": f"Where the recipes hurt, by {by}." for by in BREAKDOWNS},
 }
-# With fewer chunks, the test for ties calls nearly any difference noise.
-LEAST_CHUNKS = 4
-_TOO_LONG = ("command", "definitions", "needs")
+_TOO_LONG = ("command", "reproduce", "definitions", "needs", "notes")
 
 
 def render(results: xr.Dataset, images: Mapping[str, bytes]) -> str:
@@ -35,9 +32,7 @@ def render(results: xr.Dataset, images: Mapping[str, bytes]) -> str:
     )
     template = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text("utf-8"))
     answers = [(size, SUMMARIES[size][1], rows.choices(results, size)) for size in rows.sizes_in_play(table)]
-    formats = json.loads(results.attrs["definitions"])["formats"]
     return template.render(
-        formats=tomli_w.dumps({"formats": formats}) if formats else "",
         least_chunks=LEAST_CHUNKS,
         attrs=results.attrs,
         baseline=table["ppl"].get(rows.BASELINE, float("nan")),

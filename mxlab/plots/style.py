@@ -52,7 +52,7 @@ def styled(draw: Callable[_Arguments, Any]) -> Callable[_Arguments, Figure]:
     @functools.wraps(draw)
     def in_style(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> Figure:
         with mpl.rc_context(_STYLE):
-            return draw(*arguments, **options).get_figure(root=True)
+            return draw(*arguments, **options).figure.figure
 
     return in_style
 

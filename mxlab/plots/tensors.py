@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from mxlab.errors import InputError
 from mxlab.plots import style
 from mxlab.plots.style import plain, styled
+from mxlab.results.rows import PADDED
 
 CAUSES = {"grid": "grid rounding", "scale": "scale rounding", "clipping": "clipping", "flush": "flush to zero"}
 _SHADES = ("#d9d9d9", "#9e9e9e", "#332288", "#DDCC77")
@@ -37,7 +38,9 @@ def error_by_cause(results: xr.Dataset, ax: Axes | None = None) -> Axes:
         left += share
     bits = _pooled(results, "bits")
     quality = [f"{-10 * np.log10(error):.1f} dB" if error else "exact" for error in total.values]
-    names = zip(total["format"].values, bits.values, quality, strict=True)
+    padded = _pooled(results, "padded").values if "padded" in results else np.zeros(len(total))
+    formats = [name + PADDED if share else name for name, share in zip(total["format"].values, padded, strict=True)]
+    names = zip(formats, bits.values, quality, strict=True)
     ax.set_yticks(places, [f"{plain(name, 60)}  {size:.2f} bits, {sqnr}" for name, size, sqnr in names])
     ax.set(xlim=(0, 100), ylim=(len(total) - 0.5, -0.5))
     style.legend(ax, entries)

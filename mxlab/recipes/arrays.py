@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from mxlab.errors import InputError
-from mxlab.formats import codec, exact, pages
+from mxlab.formats import codec, exact, executables, pages
 from mxlab.formats.geometry import Geometry
 from mxlab.formats.layouts import Layout
 from mxlab.options import MAX_SEED
@@ -25,6 +25,7 @@ from mxlab.recipes.recipe import Recipe
 
 def as_array(x: Any) -> Array:
     """A JAX array of real numbers. Wider types are rounded to float32."""
+    executables.release_if_many()
     if isinstance(x, jax.Array):
         dtype = x.dtype
     else:
@@ -192,6 +193,7 @@ def _dequantize(packed: Packed) -> Array:
 
 def dequantize(packed: Packed) -> Array:
     """The float32 values of `packed`, with any rotation undone: what fake_quantize gives."""
+    executables.release_if_many()
     return _dequantize(packed.shape, packed)
 
 
@@ -199,6 +201,7 @@ def from_bytes(
     data: Any, recipe: str, shape: int | Sequence[int], axis: int = -1, *, layout: str | None = None, seed: int = 0
 ) -> Packed:
     """The inverse of Packed.to_bytes, from bytes or a uint8 array."""
+    executables.release_if_many()
     raw = np.frombuffer(data, np.uint8) if isinstance(data, bytes | bytearray | memoryview) else np.asarray(data)
     if raw.dtype != np.uint8:
         raise InputError(f"expected bytes or a uint8 array, got {raw.dtype}")

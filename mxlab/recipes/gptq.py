@@ -1,5 +1,6 @@
 """GPTQ for any format: columns are rounded one by one, under fixed scales, and later ones absorb the error."""
 
+import contextlib
 import functools
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 import scipy.linalg
 from jax import Array, lax
 
+from mxlab.errors import InputError
 from mxlab.formats.format import Blocks, Fields, Format
 from mxlab.formats.geometry import Geometry
 
@@ -22,6 +24,16 @@ class Feedback(NamedTuple):
     shares: Array
 
 
+def _factored(products: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Cholesky's factor. Beside huge channels, float32 sums can leave a matrix indefinite; more damping mends that."""
+    for damping in (0, *np.logspace(-6, 0, 7) * np.diag(products).max()):
+        ordered = np.asarray(products[np.ix_(order, order)], np.float64)
+        ordered[np.diag_indices(len(order))] += damping
+        with contextlib.suppress(np.linalg.LinAlgError):
+            return scipy.linalg.cholesky(ordered, overwrite_a=True, check_finite=False)
+    raise InputError("a layer's inputs overflow float32 when squared, so gptq can't be calibrated")
+
+
 def feedback(products: np.ndarray) -> Feedback:
     """From H = E[x xᵀ], already damped.
 
@@ -29,8 +41,7 @@ def feedback(products: np.ndarray) -> Feedback:
     GPTQ's update, and needs no inverse.
     """
     order = np.argsort(-np.diag(products), kind="stable")
-    backwards = np.asarray(products[np.ix_(order[::-1], order[::-1])], np.float64)
-    upper = scipy.linalg.cholesky(backwards, overwrite_a=True, check_finite=False)[::-1, ::-1]
+    upper = _factored(products, order[::-1])[::-1, ::-1]
     shares = np.tril(upper / np.diag(upper)[:, None], -1).astype(np.float32)
     padding = -len(order) % BATCH
     return Feedback(jnp.asarray(np.pad(order, (0, padding)), jnp.int32), jnp.asarray(np.pad(shares, (0, padding))))

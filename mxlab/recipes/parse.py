@@ -1,9 +1,12 @@
 """The text form of a recipe, `name:option=value:flag`, and the names that users define."""
 
 import functools
+import os
 import re
+import runpy
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +14,7 @@ import numpy as np
 from mxlab.errors import InputError, unknown
 from mxlab.formats import custom
 from mxlab.formats.catalogue import ALIASES, CATALOGUE, Entry
-from mxlab.options import SITES
+from mxlab.options import SITES, definitions_in, is_script
 from mxlab.recipes.basis import WHOLE, Basis
 from mxlab.recipes.recipe import CACHE_SITES, TOKEN_SITES, Recipe, Shaping
 
@@ -72,11 +75,31 @@ def define_format(name: str, **definition: Any) -> str:
     return name
 
 
-def user_entries(formats: Any) -> dict[str, Entry]:
-    """The names from define_format, and those of a `formats` option."""
-    return _defined | {
-        name: user_entry(name, custom.with_function(own)) for name, own in custom.definitions(formats).items()
-    }
+def _defined_by_script(script: Path) -> dict[str, Entry]:
+    """What the user's script gives to define_format. Those names don't outlast the run that asked for them."""
+    before = dict(_defined)
+    if not script.is_file():
+        raise InputError(f"there is no file {script}")
+    try:
+        runpy.run_path(str(script))
+        found = {name: entry for name, entry in _defined.items() if entry is not before.get(name)}
+    except Exception as error:  # the script is the user's, and may raise anything
+        raise InputError(f"can't run {script}: {type(error).__name__}: {error}") from error
+    finally:
+        _defined.clear()
+        _defined.update(before)
+    if not found:
+        raise InputError(f"{script} defines nothing; it must call mxlab.define_format when imported")
+    return found
+
+
+def user_entries(formats: Any = None, define: str | os.PathLike[str] | None = None) -> dict[str, Entry]:
+    """The formats of a `define` option, which is a script or a TOML file, and those of a `formats` option."""
+    entries = {}
+    if define:
+        path = Path(define).expanduser()
+        entries = _defined_by_script(path) if is_script(path) else user_entries(definitions_in(path))
+    return entries | {name: user_entry(name, own) for name, own in custom.definitions(formats or {}).items()}
 
 
 def _split(text: str) -> dict[str, str | None]:
@@ -159,6 +182,9 @@ def _build(entry: Entry, options: dict[str, str | None], site: str) -> Recipe:
     if variant and variant not in entry.variants:
         raise unknown("variant", variant, entry.variants) if entry.variants else InputError("it has no variants")
     fmt = entry.variants[variant] if variant else entry.format
+    separate = options.get("tensor_scale") == "separate"
+    if separate:
+        options = options | {"tensor_scale": "absmax"}
     fmt = custom.altered(fmt, {name: options[name] for name in custom.OPTIONS if name in options})
     gptq = _choice(options, "gptq", "plain", "mr")
     if "imatrix" in options:
@@ -176,7 +202,12 @@ def _build(entry: Entry, options: dict[str, str | None], site: str) -> Recipe:
         )
     shaping = _shaping(options, site, fmt.tile(32)[1])
     counts = _count(options, "sink"), _count(options, "recent")
-    return Recipe(fmt, shaping, "imatrix" in options, gptq, *counts, along_tokens)
+    return Recipe(fmt, shaping, "imatrix" in options, gptq, *counts, along_tokens, separate and site == "weights")
+
+
+def find_entry(name: str, formats: Mapping[str, Entry]) -> Entry | None:
+    tables = (formats, _defined, _BUILT_IN)
+    return next((table[own] for own in (name, name.lower()) for table in tables if own in table), None)
 
 
 def parse_recipe(text: str, site: str = ARRAY, formats: Mapping[str, Entry] | None = None) -> Recipe:
@@ -185,12 +216,11 @@ def parse_recipe(text: str, site: str = ARRAY, formats: Mapping[str, Entry] | No
         raise InputError(f"a recipe is text such as 'mxfp4:rotate=32', not {text!r}")
     text = text.strip()
     name = text.partition(":")[0].strip()
-    entries = {**_BUILT_IN, **_defined, **(formats or {})}
-    entry = entries.get(name) or entries.get(name.lower())
+    entry = find_entry(name, formats or {})
     if entry is None and name.partition("=")[0].lower() in (*STEPS, *custom.OPTIONS):
         raise InputError(f"{name!r} is an option, and joins its format with a colon, as in mxfp4:{name}")
     if entry is None:
-        raise unknown("format", name.lower(), entries)
+        raise unknown("format", name.lower(), {**_BUILT_IN, **_defined, **(formats or {})})
     return _parse(entry, text, site)
 
 
@@ -199,6 +229,6 @@ def _parse(entry: Entry, text: str, site: str) -> Recipe:
     try:
         options = _split(text.partition(":")[2])
         defaults = {} if options.get("rotate") in ("none", "0") else _split(entry.steps)
-        return replace(_build(entry, defaults | options, site), text=text)
+        return replace(_build(entry, defaults | options, site), text=text, entry=entry)
     except InputError as error:
         raise InputError(f"recipe {text!r}: {error}") from None

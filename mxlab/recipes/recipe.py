@@ -5,7 +5,7 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 
-from mxlab.formats.catalogue import CATALOGUE
+from mxlab.formats.catalogue import CATALOGUE, Entry
 from mxlab.formats.custom import describe
 from mxlab.formats.format import Format
 from mxlab.recipes.basis import Basis
@@ -36,6 +36,8 @@ class Shaping:
 
 @dataclass(frozen=True)
 class Recipe:
+    """`separate_scales` gives each weight a tensor scale of its own. `entry` is what the format's name stood for."""
+
     format: Format
     shaping: Shaping = field(default_factory=Shaping)
     imatrix: bool = False
@@ -43,7 +45,9 @@ class Recipe:
     sink: int = 0
     recent: int = 0
     along_tokens: bool = False
+    separate_scales: bool = field(default=False, repr=False)
     text: str = field(default="", compare=False, repr=False)
+    entry: Entry | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.text
@@ -54,7 +58,14 @@ class Recipe:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the full definition, however it was spelt."""
-        return hashlib.sha256(json.dumps(describe(self)).encode()).hexdigest()[:20]
+        # Stored plans name their tables by this, so a later field counts only where it is set.
+        described = describe(self) | ({"separate_scales": True} if self.separate_scales else {})
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:20]
+
+    @property
+    def name(self) -> str:
+        """The format's name, as typed."""
+        return self.text.partition(":")[0].partition(" in the basis of ")[0].strip()
 
     @functools.cached_property
     def is_none(self) -> bool:

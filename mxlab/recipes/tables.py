@@ -29,6 +29,7 @@ class Moments(NamedTuple):
     magnitude: np.ndarray
     square: np.ndarray
     peak: np.ndarray
+    had_massive_tokens: bool = False
 
 
 class Statistics(abc.ABC):
@@ -148,6 +149,9 @@ def weight_shaping(shaping: Shaping, statistics: Statistics, weights: Sequence[A
         partner = np.einsum("gigj->gij", statistics.products().reshape(len(data), size, -1, size))
         return with_matrix(Tables(), balancing_matrix(data, partner.astype(np.float64)))
     if shaping.smooth is not None:
+        # SmoothQuant takes a channel's peak for its usual size. Here that would ruin the weights for all other tokens.
+        if moments.had_massive_tokens:
+            return Tables(gain=np.ones(weights[0].shape[1], np.float32))
         peaks = _floored(np.max([exact.peak(weight.T)[:, 0] for weight in weights], 0))
         return Tables(gain=_stored(_floored(moments.peak) ** shaping.smooth / peaks ** (1 - shaping.smooth)))
     products = jnp.asarray(statistics.products(), jnp.float32)

@@ -51,11 +51,15 @@ def round_trip(
     return _with_sink(recipe.sink, x, y) if recipe.sink else y, losses
 
 
+def geometry(recipe: Recipe, width: int) -> Geometry:
+    """The blocks of one token, or of one group of tokens."""
+    return Geometry(recipe.format, (width, recipe.token_group) if recipe.along_tokens else (1, width))
+
+
 @functools.lru_cache(maxsize=4096)
 def stored_bits(recipe: Recipe, context: int, window: int | None, width: int) -> float:
     """Bits that one head, or one input of `width` values, holds after `context` tokens."""
     held, group = min(context, window or context), recipe.token_group
     completed = max(context - recipe.sink - recipe.recent, 0) // group * group
     quantized = 0 if recipe.is_none else max(recipe.sink + completed - max(recipe.sink, context - held), 0)
-    geometry = Geometry(recipe.format, (width, group) if recipe.along_tokens else (1, width))
-    return quantized * geometry.block_bits / group + (held - quantized) * width * KEPT_BITS
+    return quantized * geometry(recipe, width).block_bits / group + (held - quantized) * width * KEPT_BITS

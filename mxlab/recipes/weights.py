@@ -49,6 +49,7 @@ def _shrunk_fields(fmt: Format, blocks: Blocks) -> Fields:
     def consider(best: tuple[Array, Fields], shrink: Array) -> tuple[tuple[Array, Fields], None]:
         fields = fmt.scheme.fit(fmt, blocks._replace(values=blocks.values * shrink, peak=blocks.peak * shrink))
         misses = jnp.abs(fmt.scheme.requantize(fmt, blocks, fields) - blocks.values) / blocks.peak
+        misses = misses if blocks.padding is None else jnp.where(blocks.padding.real, misses, 0)
         error = (misses**ERROR_POWER).sum(-1, keepdims=True)
         wins = error < best[0]
         return (jnp.where(wins, error, best[0]), exact.choose(wins, fields, best[1])), None

@@ -9,6 +9,7 @@ import xarray as xr
 
 from mxlab.results import rows as result_rows
 from mxlab.results.rows import sizes_in_play
+from mxlab.results.schema import run_settings
 from mxlab.strings import aligned
 
 HEADINGS = {
@@ -44,7 +45,11 @@ def size_text(name: str, value: float) -> str:
 
 def _with_error(value: float, error: float, digits: int) -> str:
     text = figure(value, digits)
-    return f"{text} ± {error:.{len(text.partition('.')[2])}f}" if error > 0 and "e" not in text else text
+    if not 0 < error < math.inf or "e" in text:
+        return text
+    # An error is never rounded to nothing.
+    decimals = max(len(text.partition(".")[2]), -math.floor(math.log10(error)))
+    return f"{value:.{decimals}f} ± {error:.{decimals}f}"
 
 
 def table(results: xr.Dataset) -> pd.DataFrame:
@@ -64,7 +69,10 @@ def _comparison(results: xr.Dataset) -> pd.DataFrame:
     shown |= {"worst error": rows["max_error"].map(figure), "crest": rows["crest"].map("{:.2f}".format)}
     shown |= {cause: rows[f"error_{cause}"].map("{:.1%}".format) for cause in ("clipping", "flush", "scale", "grid")}
     shown |= {"NaN/Inf": rows["nonfinite"].map("{:.0f}".format)} if rows["nonfinite"].any() else {}
-    return Table(pd.DataFrame(shown).reset_index())
+    found = pd.DataFrame(shown).reset_index()
+    if "padded" in rows:
+        found["format"] += [result_rows.PADDED if padded == 1 else "" for padded in rows["padded"]]
+    return Table(found)
 
 
 def summary(results: xr.Dataset) -> pd.DataFrame:
@@ -72,14 +80,18 @@ def summary(results: xr.Dataset) -> pd.DataFrame:
     if "format" in results.coords:
         return _comparison(results)
     rows = result_rows.table(results)
-    shown: dict[str, Any] = {
-        HEADINGS[size]: [size_text(size, value) for value in rows[size]] for size in sizes_in_play(rows)
-    }
+    sizes = sizes_in_play(rows)
+    if baseline := result_rows.quantized_baseline(results):
+        rows = rows.rename({result_rows.BASELINE: f"{result_rows.BASELINE} ({baseline})"})
+        sizes += ["weight_bits", "file_bytes"]
+    shown: dict[str, Any] = {HEADINGS[size]: [size_text(size, value) for value in rows[size]] for size in sizes}
     if (rows["table_bytes"] >= 1e4).any():
         shown["tables MB"] = [f"{value / 1e6:.2f}" for value in rows["table_bytes"]]
-    if "predict" not in results.attrs.get("method", ""):
+    if "predict" not in run_settings(results).get("method", ""):
         shown["KL"] = [_with_error(*pair, 3) for pair in zip(rows["kl"], rows["kl_se"], strict=True)]
-        shown["perplexity"] = [figure(value, 6 if value < 100 else 5) for value in rows["ppl"]]
+        shown["perplexity"] = [
+            _with_error(*pair, 6 if pair[0] < 100 else 5) for pair in zip(rows["ppl"], rows["ppl_se"], strict=True)
+        ]
         shown["ratio"] = [_with_error(*pair, 4) for pair in zip(rows["ppl_ratio"], rows["ppl_ratio_se"], strict=True)]
         shown["top-1"] = [f"{value:.1%}" if value == value else "" for value in rows["top1"]]
     if rows["kl_predicted"].notna().any():

@@ -1,5 +1,6 @@
 """A results folder: one set of settings, the latest results, earlier ones, and finished pieces."""
 
+import io
 import itertools
 import json
 import os
@@ -13,7 +14,7 @@ import xarray as xr
 from mxlab import files
 from mxlab.errors import InputError
 from mxlab.results import display, rows
-from mxlab.results.schema import FORMAT_VERSION
+from mxlab.results.schema import FORMAT_VERSION, RUN, with_run_settings
 
 SETTINGS, DATASET, TABLE, REPORT, PLOTS, PIECES = (
     "settings.json",
@@ -46,7 +47,8 @@ def open_results(path: str | os.PathLike[str]) -> xr.Dataset:
         raise InputError(f"{file} was not written by mxlab")
     if version != FORMAT_VERSION:
         raise InputError(f"{file} has format version {version}, and this mxlab reads {FORMAT_VERSION}; upgrade mxlab")
-    return results.drop_encoding()
+    is_older_sweep = "label" in results and RUN not in results
+    return (with_run_settings(results) if is_older_sweep else results).drop_encoding()
 
 
 def claim(folder: Path, settings: Mapping[str, Any], also_writes: Iterable[str] = ()) -> None:
@@ -99,9 +101,10 @@ def write_data(folder: Path, results: xr.Dataset) -> None:
         for name, x in results.data_vars.items()
         if x.size > 4096 and x.dtype.kind == "f"
     }
-    with files.replacing(folder / DATASET) as path:
-        results.to_netcdf(path, engine="h5netcdf", encoding=large)
+    # HDF5 can crash the process on a write error, so it writes to memory.
+    image = io.BytesIO()
+    results.to_netcdf(image, engine="h5netcdf", encoding=large)
+    (folder / DATASET).write_bytes(image.getbuffer())
     frame = display.table(results)
     frame = frame.reset_index() if "format" in results.coords else frame.assign(configuration=frame.index)
-    with files.replacing(folder / TABLE) as path:
-        path.write_text(display.as_csv(frame), "utf-8")
+    (folder / TABLE).write_text(display.as_csv(frame), "utf-8")

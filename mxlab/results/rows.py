@@ -9,10 +9,10 @@ import xarray as xr
 
 from mxlab.errors import InputError
 from mxlab.options import SITES
-from mxlab.results.schema import NONE, SUMMARIES
+from mxlab.results.schema import NONE, SUMMARIES, run_settings
 
 SIZES = {"kv_bits": ("k", "v"), "weight_bits": ("weights",), "activation_bits": ("activations",)}
-BASELINE = "baseline"
+BASELINE, PADDED = "baseline", " (padded)"
 # Sizes that differ by less, as by a tensor scale, count as one size.
 SIZE_DECIMALS = 3
 
@@ -26,7 +26,20 @@ def table(results: xr.Dataset) -> pd.DataFrame:
     numbers = pd.DataFrame({name: results[name].values.reshape(-1)[filled] for name in SUMMARIES}, labels[filled])
     order = np.atleast_1d(results["configuration"].values)
     recipes = pd.DataFrame({site: np.atleast_1d(results[f"{site}_recipe"].values) for site in SITES}, order)
-    return recipes.join(numbers, how="inner").rename_axis("configuration")
+    padded = pd.Series(np.atleast_1d(results["padded"].values) if "padded" in results else "", order).fillna("")
+    return recipes.join(numbers, how="inner").assign(padded=padded).rename_axis("configuration")
+
+
+def marked(rows: pd.DataFrame, site: str, recipe: str) -> str:
+    """The recipe, marked if it is padded at that site in any row."""
+    is_padded = any(site in own.split() for own in rows["padded"][rows[site] == recipe]) if site in SITES else False
+    return recipe + PADDED if is_padded else recipe
+
+
+def quantized_baseline(results: xr.Dataset) -> str:
+    """Such as "already q4_0"; empty for an unquantized model."""
+    baseline = run_settings(results).get("baseline", "unquantized")
+    return "" if baseline == "unquantized" else baseline
 
 
 def quantized(rows: pd.DataFrame, size: str) -> pd.Series:
@@ -47,7 +60,7 @@ def best_kl(rows: pd.DataFrame) -> pd.Series:
 
 def pareto(sizes: np.ndarray, losses: np.ndarray) -> list[int]:
     """The points that nothing at most as large, in each column of `sizes`, beats. By rising loss."""
-    sizes = np.round(np.asarray(sizes, float).reshape(len(losses), -1), SIZE_DECIMALS)
+    sizes = np.round(np.asarray(sizes, float).reshape(len(losses), -1 if len(losses) else 1), SIZE_DECIMALS)
     front: list[int] = []
     for index in np.lexsort((*sizes.T, losses)):
         if np.isfinite(losses[index]) and not (sizes[front] <= sizes[index]).all(1).any():
@@ -59,6 +72,12 @@ def comparable(rows: pd.DataFrame, size: str) -> pd.DataFrame:
     """The rows to plot against one size: those that quantize there."""
     own = rows[quantized(rows, size)] if size in SIZES else rows
     return own if len(own := own.drop(BASELINE, errors="ignore")) else rows.drop(BASELINE, errors="ignore")
+
+
+def contenders(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows that may be recommended: none that is padded and, if any were measured, only those."""
+    rows = rows[rows["padded"] == ""]
+    return rows[rows["kl"].notna()] if rows["kl"].notna().any() else rows
 
 
 class Choice(NamedTuple):
@@ -75,7 +94,7 @@ def within_noise(results: xr.Dataset, rows: pd.DataFrame, first: str, second: st
     """Whether a 95% t-test of log KL, paired by chunk, can't tell them apart; or predicted intervals overlap."""
     if rows.loc[[first, second], "kl"].isna().any():
         pair = rows.loc[[first, second]]
-        return bool(pair["kl_predicted_low"].max() <= pair["kl_predicted_high"].min())
+        return not pair["kl_predicted_low"].max(skipna=False) > pair["kl_predicted_high"].min(skipna=False)
     difference = np.subtract(*np.log(results["kl_by_chunk"].sel(configuration=[first, second]).values + 1e-30))
     count = len(difference)
     return (
@@ -85,9 +104,10 @@ def within_noise(results: xr.Dataset, rows: pd.DataFrame, first: str, second: st
 
 
 def choices(results: xr.Dataset, size: str) -> list[Choice]:
-    """The Pareto front against one size, smallest first. If any rows were measured, only those count."""
-    rows = comparable(table(results), size)
-    rows = rows[rows["kl"].notna()] if rows["kl"].notna().any() else rows
+    """The Pareto front against one size, smallest first."""
+    rows = contenders(comparable(table(results), size))
+    if rows.empty:
+        return []
     kl, found = best_kl(rows), []
     for label in rows.index[pareto(rows[size].to_numpy(), kl.to_numpy())[::-1]]:
         rivals = (

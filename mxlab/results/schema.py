@@ -1,5 +1,6 @@
 """The names, units and dimensions of a results Dataset."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,8 @@ from mxlab.options import SITES
 FORMAT_VERSION = 1
 AXES = (*SITES, "plan")
 NONE, MIXED = "none", "mixed"
+# xarray keeps only the first run's attributes when it joins several, so a variable repeats those that name a run.
+RUN, RUN_SETTINGS = "run_settings", ("model", "baseline", "text", "context", "chunks", "method", "verb")
 
 # name: (units, meaning). These lie on the grid of recipes, and are the numeric columns of the table.
 SUMMARIES = {
@@ -20,7 +23,7 @@ SUMMARIES = {
     "kl": ("nats", "KL divergence from the baseline"),
     "kl_se": ("nats", "standard error of kl, by chunk"),
     "ppl": ("1", "perplexity"),
-    "ppl_se": ("1", "standard error of ppl, by chunk"),
+    "ppl_se": ("1", "standard error of ppl, by token, as llama-perplexity gives it"),
     "ppl_ratio": ("1", "perplexity over the baseline's"),
     "ppl_ratio_se": ("1", "standard error of ppl_ratio, paired by chunk"),
     "top1": ("fraction", "tokens with the baseline's top choice"),
@@ -40,7 +43,7 @@ SUMMARIES = {
     "k_bits": ("bits/value", "K cache size"),
     "v_bits": ("bits/value", "V cache size"),
     "activation_bits": ("bits/value", "activation size"),
-    "cache_bytes": ("bytes", "K/V cache of one sequence at the run's context"),
+    "cache_bytes": ("bytes", "K/V cache of one sequence at the run's context, with its share of the tables"),
     "table_bytes": ("bytes", "calibrated tables of the cache and activations"),
     "file_bytes": ("bytes", "whole model"),
 }
@@ -76,6 +79,7 @@ DETAILS = {
 COMPARISON = {
     "value_count": ("values", "size of the tensor"),
     "bits": ("bits/value", "stored size, with scales and padding"),
+    "padded": ("1", "1 where rows hold no whole number of blocks, else 0"),
     "sqnr": ("dB", "signal to quantization noise ratio"),
     "nmse": ("1", "squared error over squared signal"),
     "max_error": ("as the tensor", "worst error"),
@@ -100,6 +104,7 @@ class Row:
     recipes: Mapping[str, str]
     axes: Mapping[str, str]
     values: dict[str, Any] = field(default_factory=dict)
+    padded_sites: Sequence[str] = ()
 
 
 def described(name: str, dimensions: Sequence[str], values: Any) -> tuple[Any, ...]:
@@ -139,7 +144,23 @@ def dataset(
     used = {dimension for dimensions, *_ in variables.values() for dimension in dimensions}
     texts = {f"{site}_recipe": [row.recipes.get(site, NONE) for row in rows] for site in SITES}
     texts["fingerprint"] = [row.fingerprint for row in rows]
+    texts["padded"] = [" ".join(row.padded_sites) for row in rows]
     variables |= {name: ("configuration", np.array(values, object)) for name, values in texts.items()}
     labels = axes | {"configuration": [row.label for row in rows]} | {n: c for n, c in coordinates.items() if n in used}
     coords = {name: np.array(values, object if isinstance(values[0], str) else None) for name, values in labels.items()}
-    return xr.Dataset(variables, coords, {"format_version": FORMAT_VERSION, **attrs})
+    return with_run_settings(xr.Dataset(variables, coords, {"format_version": FORMAT_VERSION, **attrs}))
+
+
+def with_run_settings(results: xr.Dataset) -> xr.Dataset:
+    own = {name: np.asarray(results.attrs[name]).item() for name in RUN_SETTINGS if name in results.attrs}
+    return results.assign({RUN: ((), json.dumps(own), {"long_name": "what names this run, as JSON"})})
+
+
+def run_settings(results: xr.Dataset) -> dict[str, Any]:
+    """What names the run, also in a slice of several. A setting on which joined runs differ lists them all."""
+    texts = [text for text in np.ravel(results[RUN]) if isinstance(text, str)] if RUN in results else []
+    runs = list(map(json.loads, dict.fromkeys(texts)))
+    if not runs:
+        return dict(results.attrs)
+    found = {name: list(dict.fromkeys(run[name] for run in runs if name in run)) for name in RUN_SETTINGS}
+    return {name: own[0] if len(own) == 1 else " and ".join(map(str, own)) for name, own in found.items() if own}

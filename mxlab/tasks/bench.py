@@ -20,15 +20,18 @@ from mxlab.engine.quantizers import Quantizers
 from mxlab.engine.setup import Setup, find_devices
 from mxlab.engine.store import NUMERICS_VERSION, Store
 from mxlab.errors import InputError, unknown
+from mxlab.formats.catalogue import Entry
+from mxlab.models import special_tokens
 from mxlab.models.model import open_model
 from mxlab.options import SITES, RunOptions
 from mxlab.plans import presets
 from mxlab.plans.files import open_plan
 from mxlab.plans.rules import Calibrated, Plan, Rule, slots
+from mxlab.plans.sizes import Sizes
 from mxlab.plans.steps import UNSET, Configuration, Step, resolve
 from mxlab.recipes.parse import parse_recipe, user_entries
 from mxlab.results import folder
-from mxlab.results.rows import BASELINE
+from mxlab.results.rows import BASELINE, PADDED
 from mxlab.results.schema import MIXED, NONE
 
 CALIBRATION_CONTEXT = 512
@@ -59,28 +62,46 @@ def label_of(recipes: Mapping[str, str]) -> str:
 
 
 class Bench:
-    def __init__(self, options: RunOptions, with_text: bool = True, on_cluster: bool = False) -> None:
-        self.options, self.formats = options, user_entries(options.definitions)
+    def __init__(
+        self,
+        options: RunOptions,
+        with_text: bool = True,
+        on_cluster: bool = False,
+        formats: Mapping[str, Entry] | None = None,
+    ) -> None:
+        self.options, self.seed = options, options.seed or 0
+        self.formats = user_entries(options.formats, options.define) if formats is None else formats
         devices = find_devices(None if on_cluster else options.device)
         self.model = open_model(options.model)
         self.architecture = self.model.architecture
+        self.sizes = Sizes(self.model, options.context, options.cache_tokens)
         self.chunks = np.zeros((0, options.context), np.int32)
         if with_text:
-            self.chunks = text.evaluation_chunks(self.model, options.text, options.context, options.chunks)
+            self.chunks = text.evaluation_chunks(self.model, options.text, options.context, options.chunks, self.bos)
         self.setup = Setup(self.model, Store(), devices, options.dtype, options.quiet)
         self.quantizers = Quantizers(self.setup)
-        self.measurer, self.predictor = Measurer(self.quantizers), Predictor(self.quantizers, self.chunks, options.seed)
+        self.measurer, self.predictor = Measurer(self.quantizers), Predictor(self.quantizers, self.chunks, self.seed)
         self.out = Path(options.out).expanduser() if options.out else None
         self._calibration = ""
         if options.calibration:
             self.calibration_chunks  # noqa: B018
 
     @functools.cached_property
+    def bos(self) -> int | None:
+        return special_tokens.bos(self.model, self.options.bos)
+
+    def adopt_seed(self, plans: Iterable[Plan]) -> None:
+        """A run that was given no seed takes the one that its plans were made with, if they agree."""
+        seeds = {plan.seed for plan in plans if plan.seed is not None}
+        if self.options.seed is None and len(seeds) == 1 and not self.predictor.held:
+            self.seed = self.predictor.seed = seeds.pop()
+
+    @functools.cached_property
     def calibration_chunks(self) -> np.ndarray:
         # A longer context than this would leave few chunks, and would not change the statistics much.
         context = min(CALIBRATION_CONTEXT, self.architecture.max_context)
         return text.calibration_chunks(
-            self.model, self.options.calibration, self.chunks, context, self.options.calibration_chunks
+            self.model, self.options.calibration, self.chunks, context, self.options.calibration_chunks, self.bos
         )
 
     def calibration_name(self) -> str:
@@ -89,7 +110,8 @@ class Bench:
         return self._calibration
 
     def steps(self, plan: Plan) -> tuple[Step, ...]:
-        steps = resolve(self.architecture, plan, self.options.seed)
+        seed = plan.seed if self.options.seed is None and plan.seed is not None else self.seed
+        steps = resolve(self.architecture, plan, seed)
         if not any(step.calibration == UNSET for step in steps):
             return steps
         if plan.calibrated is None:
@@ -104,10 +126,11 @@ class Bench:
 
     def uniform(self, recipes: Mapping[str, str]) -> Configuration:
         """The configuration with one recipe at each of these sites."""
-        rules = [
-            Rule(site, parse_recipe(recipe, site, self.formats)) for site, recipe in recipes.items() if recipe != NONE
-        ]
-        return Configuration(label_of(recipes), dict(recipes), self.steps(Plan("", tuple(rules))), dict(recipes))
+        # Only the head's "none" says anything: that it doesn't follow a tied embedding.
+        given = {site: recipe for site, recipe in recipes.items() if recipe != NONE or site == "head"}
+        plan = Plan("", tuple(Rule(site, parse_recipe(recipe, site, self.formats)) for site, recipe in given.items()))
+        tied = {"head": recipes["embedding"]} if self.architecture.tied and "embedding" in recipes else {}
+        return self._marked(Configuration(label_of(recipes), tied | dict(recipes), self.steps(plan), dict(recipes)))
 
     def plan(self, given: str | Plan) -> Plan:
         """A plan for this model, from a file or a preset's name."""
@@ -126,7 +149,12 @@ class Bench:
         for site in {slot.site for slot in chosen}:
             texts = {chosen[slot].text if slot in chosen else NONE for slot in slots(self.architecture, site)}
             columns[site] = texts.pop() if len(texts) == 1 else MIXED
-        return Configuration(f"plan={plan.name}", columns, self.steps(plan), {"plan": plan.name})
+        return self._marked(Configuration(f"plan={plan.name}", columns, self.steps(plan), {"plan": plan.name}))
+
+    def _marked(self, configuration: Configuration) -> Configuration:
+        if self.sizes.padded_sites(configuration):
+            return replace(configuration, label=configuration.label + PADDED)
+        return configuration
 
     def provenance(self) -> dict[str, Any]:
         options = self.options
@@ -135,15 +163,18 @@ class Bench:
         }
         return {
             "model": self.model.name,
+            "baseline": self.model.baseline,
             "model_revision": self.model.revision,
             "model_fingerprint": self.model.fingerprint,
             "text": options.text or "the bundled model-written text",
             "token_hash": text.token_hash(self.chunks),
+            "bos": "none" if self.bos is None else str(self.bos),
             "context": options.context,
+            "cache_tokens": options.cache_tokens or options.context,
             "chunks": options.chunks,
             "calibration": (options.calibration or "the bundled model-written text") * bool(self._calibration),
             "calibration_hash": self._calibration,
-            "seed": options.seed,
+            "seed": self.seed,
             "dtype": options.dtype,
             "matmul_precision": "highest",
             "device": self.measurer.device_kind,

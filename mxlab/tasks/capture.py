@@ -12,7 +12,7 @@ from mxlab.checkpoints import safetensors_files
 from mxlab.engine import memory
 from mxlab.engine.setup import Setup, find_devices
 from mxlab.errors import InputError
-from mxlab.models import decoder
+from mxlab.models import decoder, special_tokens
 from mxlab.models.architecture import Architecture
 from mxlab.models.attention import Cache
 from mxlab.models.model import open_model
@@ -83,7 +83,8 @@ def capture(model: str | os.PathLike[str] | None = None, /, **given: Any) -> dic
     if options.out and not options.out.endswith(".safetensors"):
         raise InputError(f"a capture is a .safetensors file, and {options.out} isn't named so")
     setup = Setup(open_model(options.model), devices=find_devices(options.device), quiet=options.quiet)
-    chunks = text.evaluation_chunks(setup.model, options.text, options.context, options.chunks)
+    bos = special_tokens.bos(setup.model, options.bos)
+    chunks = text.evaluation_chunks(setup.model, options.text, options.context, options.chunks, bos)
     sizes, dtype = _wanted(setup.model.architecture, options), np.dtype(getattr(ml_dtypes, options.store, np.float32))
     needed = 2 * dtype.itemsize * sum(sizes.values()) + memory.needed_bytes(setup, chunks.shape, None)
     memory.require(setup, needed, "lower chunks or context, or choose fewer layers or tensors")
@@ -99,8 +100,10 @@ def capture(model: str | os.PathLike[str] | None = None, /, **given: Any) -> dic
                 state = _Recording(setup, index, parts, dtype)(state)
                 bar.update()
     tensors = {name: np.ascontiguousarray(np.concatenate(own)) for name in sizes if (own := parts.pop(name))}
+    setup.model.check_unchanged()
     if path:
         provenance = {"command": options.command("capture"), "model_revision": setup.model.revision}
+        provenance |= {"baseline": setup.model.baseline}
         provenance |= {"token_hash": text.token_hash(chunks), "format_version": str(FORMAT_VERSION)}
         with files.replacing(path) as temporary:
             safetensors_files.write_file(temporary, tensors, provenance)

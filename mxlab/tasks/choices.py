@@ -15,9 +15,10 @@ from mxlab.formats import grids
 from mxlab.formats.catalogue import CATALOGUE
 from mxlab.formats.format import Format
 from mxlab.options import OptimizeOptions
-from mxlab.plans import candidates, presets, sizes
+from mxlab.plans import candidates, llama_cpp, presets
 from mxlab.plans.allocation import Part
-from mxlab.plans.rules import Slot, slots
+from mxlab.plans.rules import Plan, Rule, Slot, slots
+from mxlab.plans.sizes import Sizes, is_padded
 from mxlab.plans.steps import Step, width_at
 from mxlab.recipes.parse import parse_recipe
 from mxlab.recipes.recipe import Recipe
@@ -31,9 +32,9 @@ _HARDWARE = {*((element, 32, grids.E8M0) for element in _MX_ELEMENTS), (grids.E2
 
 
 class Option(NamedTuple):
-    """A recipe for a whole site. Slots where it is "none" have no step."""
+    """A candidate for a whole site. Slots where it is "none" have no step."""
 
-    recipe: Recipe
+    recipes: dict[Slot, Recipe]
     steps: dict[Slot, Step]
 
 
@@ -41,35 +42,41 @@ def _is_hardware(fmt: Format) -> bool:
     return (fmt.element, fmt.block, fmt.scale_type) in _HARDWARE and list(fmt.fields) == ["scales"]
 
 
+def _llama_cpp_cache(bench: Bench, site: str, text: str) -> Plan:
+    architecture = bench.architecture
+    for cache_type in llama_cpp.FAST_CACHE_TYPES:
+        recipes = llama_cpp.cache(architecture, cache_type)
+        if text == cache_type or text in recipes.values():
+            return presets.plan_for("", architecture, {slot: own for slot, own in recipes.items() if slot.site == site})
+    raise InputError(
+        f"llama.cpp can't run {text!r} in a cache at full speed: its default CUDA builds have attention kernels for K "
+        f"and V both {', both '.join(llama_cpp.FAST_CACHE_TYPES)}"
+    )
+
+
 def _option(bench: Bench, site: str, text: str, engine: str) -> Option:
     architecture = bench.architecture
     if engine == "llama.cpp" and site != "weights":
-        allowed = dict(
-            zip((*presets.LLAMA_CPP_CACHE_TYPES, "f16"), candidates.candidates(architecture, site, engine), strict=True)
-        )
-        text = allowed.get(text, text)
-        if text not in allowed.values() or any(
-            width_at(architecture, slot) % 32 and text != "f16" for slot in slots(architecture, site)
-        ):
-            raise InputError(f"llama.cpp can't run {text!r} in this model's cache; its types are {', '.join(allowed)}")
-    recipe = parse_recipe(text, site, bench.formats)
-    if engine == "hardware" and not (_is_hardware(recipe.format) or recipe.is_none):
-        raise InputError(f"{text!r} is not a hardware MX or NVFP4 format")
-    if engine == "llama.cpp" and site == "weights" and not recipe.is_none:
-        for width in {width_at(architecture, slot) for slot in slots(architecture, site)}:
-            if gguf_file.type_id(recipe, width) in ROCM_TYPES:
-                raise InputError(f"{text!r} needs the ROCmFPX fork, and not llama.cpp itself")
-    return Option(recipe, {Slot(*step[:3]): step for step in bench.uniform({site: text}).steps})
+        plan = _llama_cpp_cache(bench, site, text)
+    else:
+        plan = Plan("", (Rule(site, parse_recipe(text, site, bench.formats)),))
+    recipes = plan.recipes(architecture)
+    for slot, recipe in recipes.items():
+        if engine == "hardware" and not (_is_hardware(recipe.format) or recipe.is_none):
+            raise InputError(f"{text!r} is not a hardware MX or NVFP4 format")
+        width = width_at(architecture, slot)
+        if is_padded(architecture, slot, recipe):
+            raise InputError(f"{text!r} would be padded on this model's rows of {width}, and no engine stores that")
+        is_for_a_file = engine == "llama.cpp" and site == "weights" and not recipe.is_none
+        if is_for_a_file and gguf_file.type_id(recipe, width) in ROCM_TYPES:
+            raise InputError(f"{text!r} needs the ROCmFPX fork, and not llama.cpp itself")
+    return Option(recipes, {step.slot: step for step in bench.steps(plan)})
 
 
-def _near(bench: Bench, site: str, options: list[Option], bits: float) -> list[Option]:
+def _near(sizes: Sizes, options: list[Option], bits: float) -> list[Option]:
     """The options within reach of a budget, and the nearest on either side of it."""
-    places, context = slots(bench.architecture, site), bench.options.context
-    totals = [
-        np.sum([sizes.slot_size(bench.architecture, slot, own.recipe, context) for slot in places], 0)
-        for own in options
-    ]
-    gaps = [stored / values - bits for stored, values in totals]
+    values = sum(sizes.plain[slot][1] for slot in options[0].recipes)
+    gaps = [sum(sizes.bits(*pair) for pair in own.recipes.items()) / values - bits for own in options]
     nearest = max((gap for gap in gaps if gap <= 0), default=None), min((gap for gap in gaps if gap > 0), default=None)
     return [
         own
@@ -97,58 +104,65 @@ def options_by_site(bench: Bench, budgets: Mapping[str, float], options: Optimiz
         if site not in found:
             raise InputError(f"no candidate applies to {site}: {list(refusals.values())[-1]}")
         if not (options.candidates or (options.engine == "llama.cpp" and site != "weights")):
-            found[site] = _near(bench, site, found[site], bits)
+            found[site] = _near(bench.sizes, found[site], bits)
     for text in (text for text in options.candidates if text not in accepted):
         raise refusals[text]
     return found
 
 
 class Choices:
-    """The parts that each take one option: a site, a layer's K or V, or a tensor and its fellow experts."""
+    """The parts that each take one option: a site, a layer's K or V, or a tensor and its fellow experts.
+
+    llama.cpp's whole cache is one part. K and V then list their options in the same order.
+    """
 
     def __init__(self, bench: Bench, by_site: Mapping[str, list[Option]], options: OptimizeOptions) -> None:
-        self.architecture, self.context, self.by_site = bench.architecture, options.context, by_site
+        self.architecture, self.sizes, self.by_site = bench.architecture, bench.sizes, by_site
         groups: dict[tuple[object, ...], list[Slot]] = defaultdict(list)
         for site in by_site:
-            whole = options.uniform or (options.engine == "llama.cpp" and site != "weights")
             for slot in slots(self.architecture, site):
-                groups[(site,) if whole else (site, slot.layer, tensor_label(slot.name))].append(slot)
+                if options.engine == "llama.cpp" and site != "weights":
+                    groups["kv",].append(slot)
+                else:
+                    groups[(site,) if options.uniform else (site, slot.layer, tensor_label(slot.name))].append(slot)
         self.groups = list(groups.values())
 
     @property
     def steps(self) -> list[Step]:
         return [step for options in self.by_site.values() for option in options for step in option.steps.values()]
 
-    def _bits(self, group: list[Slot], recipe: Recipe) -> float:
+    def _recipes(self, group: list[Slot], pick: int) -> dict[Slot, Recipe]:
+        return {slot: self.by_site[slot.site][pick].recipes[slot] for slot in group}
+
+    def _steps(self, group: list[Slot], pick: int) -> list[Step]:
+        return [step for slot in group if (step := self.by_site[slot.site][pick].steps.get(slot))]
+
+    def _bits(self, group: list[Slot], pick: int) -> float:
         """Weights that share an input may share its tables too, so this can overstate them, and never understates."""
-        architecture, bits = self.architecture, 0.0
-        inputs = {
-            (s.layer, architecture.group_of(s.layer, s.name)): s
-            for s in group
-            if s.site == "weights" and not recipe.is_none
-        }
-        bits += sum(table_bits(recipe.shaping, 1, width_at(architecture, slot)) for slot in inputs.values())
-        return bits + sum(sizes.slot_size(architecture, slot, recipe, self.context)[0] for slot in group)
+        architecture = self.architecture
+        weights = (step for step in self._steps(group, pick) if step.site == "weights")
+        inputs = {(step.layer, architecture.group_of(step.layer, step.name)): step for step in weights}
+        tables = sum(table_bits(step.recipe.shaping, 1, width_at(architecture, step.slot)) for step in inputs.values())
+        return tables + sum(self.sizes.bits(*pair) for pair in self._recipes(group, pick).items())
 
     def parts(self, terms: Mapping[Step, Piece] | None = None) -> list[Part]:
         """Without `terms`, only their sizes."""
         parts = []
         for group in self.groups:
-            options = self.by_site[group[0].site]
-            values = sum(sizes.slot_size(self.architecture, slot, options[0].recipe, self.context)[1] for slot in group)
-            kl = [
-                sum(terms[o.steps[s]]["by_chunk"].mean() for s in group if s in o.steps) if terms else 0.0
-                for o in options
-            ]
-            bits = [self._bits(group, option.recipe) for option in options]
+            picks, values = range(len(self.by_site[group[0].site])), sum(self.sizes.plain[slot][1] for slot in group)
+            kl = [sum(terms[s]["by_chunk"].mean() for s in self._steps(group, pick)) if terms else 0 for pick in picks]
+            bits = [self._bits(group, pick) for pick in picks]
             parts.append(
                 Part("weights" if group[0].site == "weights" else "kv", values, np.array(bits), np.array(kl, float))
             )
         return parts
 
+    def picked_steps(self, picks: list[int]) -> list[Step]:
+        return [step for pair in zip(self.groups, picks, strict=True) for step in self._steps(*pair)]
+
     def recipes(self, picks: list[int]) -> dict[Slot, Recipe]:
         return {
-            slot: self.by_site[slot.site][pick].recipe
-            for group, pick in zip(self.groups, picks, strict=True)
-            for slot in group
+            slot: recipe
+            for pair in zip(self.groups, picks, strict=True)
+            for slot, recipe in self._recipes(*pair).items()
         }

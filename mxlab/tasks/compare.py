@@ -87,18 +87,17 @@ def compare(
     tensors: str | Sequence[str] | None = None,
     imatrix: Any = None,
     seed: int = 0,
-    define: Mapping[str, Any] | None = None,
+    define: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> xr.Dataset:
     """Bits, SQNR, worst error, crest factor and the error's causes, by `format` and, for named tensors, by `tensor`.
 
     `data` is an array, a dict of arrays, or one or more .npy, .npz, .safetensors or .gguf files. `tensors` picks
-    names by pattern, `define` adds formats as a sweep's `formats` does, and `out` is a folder to write.
+    names by pattern, `define` adds formats as a sweep's `formats` or `define` does,
+    and `out` is a folder to write.
     """
-    entries = user_entries(define or {})
-    texts = options.checked(
-        "formats", (*(define or ()), *DEFAULT_FORMATS) if formats is None else formats or "", "words"
-    )
+    entries = user_entries(define=define) if isinstance(define, str | os.PathLike) else user_entries(define)
+    texts = options.checked("formats", (*entries, *DEFAULT_FORMATS) if formats is None else formats or "", "words")
     recipes, seed = [parse_recipe(text, formats=entries) for text in texts], arrays.check_seed(seed)
     every, is_bare = _sources(data)
     sources = _chosen(every, options.checked("tensors", tensors or (), "words"))

@@ -31,7 +31,7 @@ def check(bench: Bench, configurations: Sequence[Configuration], method: str) ->
         raise InputError(f"method={method} doesn't cover embedding, head or against; measure those")
     traced = None if method == "measure" else sites
     needed = memory.needed_bytes(bench.setup, bench.chunks.shape, traced)
-    needed += memory.calibration_bytes(bench.setup, (step for c in configurations for step in c.steps))
+    needed += memory.step_bytes(bench.setup, bench.chunks.shape, {step for c in configurations for step in c.steps})
     memory.require(bench.setup, needed, "lower context" + ", or use method=measure" * (method != "measure"))
 
 
@@ -51,12 +51,37 @@ def _frontier(
     return [configurations[index] for index in picked]
 
 
-def _definitions(bench: Bench, configurations: Sequence[Configuration]) -> str:
+def _definitions(configurations: Sequence[Configuration]) -> str:
     recipes = {f"{step.site}={step.recipe.text}": step.recipe for c in configurations for step in c.steps}
-    names = {recipe.text.partition(":")[0] for recipe in recipes.values()} & set(bench.formats)
-    formats = {name: bench.formats[name].definition for name in sorted(names)}
+    formats = {own.name: own.entry.definition for own in recipes.values() if own.entry and own.entry.definition}
     content = {"formats": formats, "recipes": {text: describe(recipe) for text, recipe in recipes.items()}}
-    return json.dumps(content, default=lambda function: getattr(function, "__name__", "function"))
+    return json.dumps(content, default=lambda _: "function")
+
+
+def _notes(bench: Bench, values: Mapping[Configuration, dict[str, Any]]) -> str:
+    """What a reader would otherwise get wrong."""
+    notes, baseline = [], next(iter(values.values()))
+    if bench.model.quantized_as:
+        notes.append(
+            f"The baseline is {bench.model.baseline}: {baseline['weight_bits']:.3g} bits a weight, and "
+            f"{baseline['file_bytes'] / 1e6:.1f} MB. KL is from it, and not from the original model."
+        )
+    if any(configuration.label.endswith(result_rows.PADDED) for configuration in values):
+        notes.append(
+            "Padded: its blocks don't fit this model's rows. No engine stores that, so it is never recommended."
+        )
+    own_calibration = bench.provenance()["calibration_hash"]
+    for configuration in values:
+        if seeds := {step.seed for step in configuration.steps} - {bench.seed}:
+            notes.append(f"{configuration.label} ran with its own seed, {min(seeds)}; --seed overrides that.")
+        if {step.calibration for step in configuration.steps} - {"", own_calibration}:
+            notes.append(f"{configuration.label} keeps the calibration text that it was made with.")
+    return "\n".join(notes)
+
+
+def _check_unchanged(bench: Bench, configurations: Sequence[Configuration]) -> None:
+    for model in (bench.model, *(c.checkpoint for c in configurations if c.checkpoint)):
+        model.check_unchanged()
 
 
 def evaluate(
@@ -67,10 +92,12 @@ def evaluate(
     runner: Callable[..., Any] | None = None,
 ) -> xr.Dataset:
     """The baseline comes first, whether it was asked for or not."""
+    _check_unchanged(bench, configurations)
     model, (count, context), layers = bench.model, bench.chunks.shape, len(bench.architecture.layers)
     others = list({c.label: c for c in configurations if c.label != BASELINE.label}.values())
     baseline = next((c for c in configurations if c.label == BASELINE.label), BASELINE)
-    values = {c: figures.stored(bench.architecture, model.parameters, c, context) for c in [baseline, *others]}
+    values = figures.stored(bench.sizes, [baseline, *others])
+    padded = {c: bench.sizes.padded_sites(c) for c in values}
     shared: dict[str, Any] = {}
     scored, extra = range(context)[scored_positions(context)], {}
     coordinates: dict[str, Any] = {"layer": range(layers), "site": SITES, "chunk": range(count), "position": scored}
@@ -84,7 +111,10 @@ def evaluate(
             shared, more = figures.breakdowns(steps, terms, layers, context)
             coordinates |= more
     if method != "predict":
-        chosen = [baseline, *(_frontier(others, values) if method == "frontier" else others)]
+        chosen = [
+            baseline,
+            *(_frontier([c for c in others if not padded[c]] or others, values) if method == "frontier" else others),
+        ]
         floor = [NOISE_FLOOR] * (bench.setup.dtype != "float32")
         pieces = bench.measurer.measure(chosen + floor, bench.chunks, runner)
         for configuration, piece in zip(chosen + floor, pieces, strict=True):
@@ -99,6 +129,7 @@ def evaluate(
         if configuration.checkpoint:
             values[configuration] |= against.by_tensor(model, configuration.checkpoint)
             coordinates["checkpoint_tensor"] = against.compared_tensors(model)
-    rows = [schema.Row(c.label, digest(c.key), c.columns, c.axes, own) for c, own in values.items()]
-    described = {"method": method, **extra, "definitions": _definitions(bench, others)}
+    rows = [schema.Row(c.label, digest(c.key), c.columns, c.axes, own, padded[c]) for c, own in values.items()]
+    described = {"method": method, **extra, "definitions": _definitions(others), "notes": _notes(bench, values)}
+    _check_unchanged(bench, others)
     return schema.dataset(rows, shared, coordinates, bench.provenance() | described | dict(attrs))

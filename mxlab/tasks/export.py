@@ -6,14 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from mxlab import files
+from mxlab.engine import memory
 from mxlab.errors import InputError
 from mxlab.exports import compressed_folder, gguf_file, tensors
+from mxlab.models.model import Model
 from mxlab.options import ExportOptions
-from mxlab.plans.candidates import candidates
+from mxlab.plans import llama_cpp
 from mxlab.plans.rules import Plan, Rule
+from mxlab.plans.steps import Configuration, Step
 from mxlab.recipes.parse import parse_recipe
-from mxlab.recipes.recipe import CACHE_SITES
 from mxlab.tasks.bench import Bench
+
+
+def _without_llama_cpp_cache(model: Model, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    """llama.cpp's own caches are chosen by its flags, and need no place in the file."""
+    caches = [llama_cpp.cache(model.architecture, name) for name in (*llama_cpp.CACHE_TYPES, "f16")]
+    others = tuple(step for step in steps if all(step.recipe.text != cache.get(step.slot) for cache in caches))
+    has_keys = any(step.site == "k" and step.recipe.text != "f16" for step in set(steps) - set(others))
+    if has_keys and gguf_file.architecture_name(model, others) != model.architecture.family:
+        raise InputError("a Qwen2 file with tensor scales runs as Llama, whose K has another order than this plan's")
+    return others
 
 
 def export(model: str | os.PathLike[str] | None = None, /, **given: Any) -> Path:
@@ -34,19 +46,20 @@ def export(model: str | os.PathLike[str] | None = None, /, **given: Any) -> Path
     replaced = {*recipes, *["head"] * ("embedding" in recipes and bench.architecture.tied)}
     steps = bench.steps(replace(plan, rules=(*(rule for rule in plan.rules if rule.site not in replaced), *rules)))
     if target is gguf_file:
-        # llama.cpp's own caches are chosen by its flags, and need no place in the file.
-        own = {site: candidates(bench.architecture, site, "llama.cpp") for site in CACHE_SITES}
-        steps = tuple(step for step in steps if step.recipe.text not in own.get(step.site, ()))
+        steps = _without_llama_cpp_cache(bench.model, steps)
     if not steps:
         raise InputError("these recipes quantize no weights")
-    write = target.prepare(bench.quantizers, tensors.by_tensor(bench.model, steps, target.TARGET))
+    by_tensor = tensors.by_tensor(bench.model, Configuration("export", steps=steps), target.TARGET)
+    write = target.prepare(bench.quantizers, by_tensor)
+    memory.require(bench.setup, memory.step_bytes(bench.setup, (1, 1), steps), "use a recipe without gptq")
     out = Path(options.out).expanduser()
     path = out if target is compressed_folder and out.is_dir() and not any(out.iterdir()) else files.new_file(out)
     bench.quantizers.calibrate(steps)
     with (
-        bench.setup.working("exporting", len(bench.model.tensors)) as bar,
+        bench.setup.working("exporting", len(by_tensor)) as bar,
         files.replacing(path.absolute()) as temporary,
     ):
         for _ in write(temporary):
             bar.update()
+        bench.model.check_unchanged()
     return path

@@ -1,33 +1,31 @@
 """From the engine's sums to the figures of a result's rows."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mxlab import metrics
+from mxlab import intervals, metrics
 from mxlab.engine import estimate
 from mxlab.engine.store import Piece
 from mxlab.engine.terms import PROXIES
 from mxlab.models.architecture import Architecture
 from mxlab.options import SITES
-from mxlab.plans import sizes
-from mxlab.plans.rules import OUTSIDE, Slot, slots
+from mxlab.plans.rules import OUTSIDE, Slot
+from mxlab.plans.sizes import Sizes
 from mxlab.plans.steps import Configuration, Step
-from mxlab.recipes.recipe import KEPT_BITS, NONE
 
 PERCENTILES = {"kl_median": 50, "kl_p90": 90, "kl_p99": 99, "kl_p999": 99.9, "kl_max": 100}
 ALL_PROXIES = (*PROXIES, "kl_predicted")
 
 
-@functools.lru_cache(maxsize=4)
-def _values_by_layer(architecture: Architecture, context: int) -> np.ndarray:
-    values = np.zeros((len(architecture.layers), len(SITES)))
-    for slot in (slot for site in SITES for slot in slots(architecture, site)):
-        values[_place(slot)] += sizes.slot_size(architecture, slot, NONE, context)[1]
-    return np.where(values > 0, values, np.nan)
+def _plain_by_layer(sizes: Sizes) -> tuple[np.ndarray, np.ndarray]:
+    """The baseline's bits and values."""
+    totals = np.zeros((len(sizes.architecture.layers), len(SITES), 2))
+    for slot, size in sizes.plain.items():
+        totals[_place(slot)] += size
+    return totals[..., 0], np.where(totals[..., 1] > 0, totals[..., 1], np.nan)
 
 
 def _place(slot: Slot | Step) -> tuple[int, int]:
@@ -35,37 +33,37 @@ def _place(slot: Slot | Step) -> tuple[int, int]:
     return 0 if slot.site == "embedding" else -1 if slot.layer == OUTSIDE else slot.layer, SITES.index(slot.site)
 
 
-def stored(architecture: Architecture, parameters: int, configuration: Configuration, context: int) -> dict[str, Any]:
-    values = _values_by_layer(architecture, context)
-    bits = KEPT_BITS * values
-    for step in configuration.steps:
-        own, count = sizes.slot_size(architecture, Slot(*step[:3]), step.recipe, context)
-        bits[_place(step)] += own - KEPT_BITS * count
-    by_layer = bits / values if configuration.checkpoint is None else values * np.nan
-    return sizes.sizes(architecture, parameters, configuration, context) | {"bits_by_layer": by_layer}
+def stored(sizes: Sizes, configurations: Sequence[Configuration]) -> dict[Configuration, dict[str, Any]]:
+    (plain, values), found = _plain_by_layer(sizes), {}
+    for configuration in configurations:
+        bits = np.full_like(plain, np.nan) if configuration.checkpoint else plain.copy()
+        for step in configuration.steps:
+            bits[_place(step)] += sizes.untabled_bits(step.slot, step.recipe) - sizes.plain[step.slot][0]
+        found[configuration] = sizes.of(configuration) | {"bits_by_layer": bits / values}
+    return found
 
 
 def of_scores(scores: Mapping[str, np.ndarray], baseline_loss: np.ndarray) -> dict[str, Any]:
-    """From per-token scores [chunks, positions]. Errors are over chunks, which are independent as tokens are not."""
-    kl, loss, same = (scores[name].mean(1) for name in ("kl", "loss", "same_top"))
-    rise = loss - baseline_loss.mean(1)
+    """From per-token scores [chunks, positions]."""
+    kl, loss, same = (scores[name] for name in ("kl", "loss", "same_top"))
     with np.errstate(over="ignore", invalid="ignore"):
+        rise, is_finite = loss - baseline_loss, np.isfinite(kl).all()
         ppl, ratio = np.exp(loss.mean()), np.exp(rise.mean())
         return {
             "kl": kl.mean(),
-            "kl_se": metrics.standard_error(kl),
+            "kl_se": intervals.error_of_mean(kl),
             "ppl": ppl,
-            "ppl_se": ppl * metrics.standard_error(loss),
+            "ppl_se": ppl * intervals.standard_error(loss.reshape(-1)),
             "ppl_ratio": ratio,
-            "ppl_ratio_se": ratio * metrics.standard_error(rise),
-            "top1": same.mean() if np.isfinite(kl).all() else np.nan,
-            "top1_se": metrics.standard_error(same) if np.isfinite(kl).all() else np.nan,
+            "ppl_ratio_se": ratio * intervals.error_of_mean(rise),
+            "top1": same.mean() if is_finite else np.nan,
+            "top1_se": intervals.error_of_mean(same) if is_finite else np.nan,
             "delta_p_rms": np.sqrt(np.mean(scores["delta_p"] ** 2)),
-            **dict(zip(PERCENTILES, np.percentile(scores["kl"], list(PERCENTILES.values())), strict=True)),
-            "nonfinite": np.count_nonzero(~np.isfinite(scores["kl"] + scores["loss"])),
-            "kl_by_chunk": kl,
-            "loss_by_chunk": loss,
-            "kl_by_position": scores["kl"].mean(0),
+            **dict(zip(PERCENTILES, np.percentile(kl, list(PERCENTILES.values())), strict=True)),
+            "nonfinite": np.count_nonzero(~np.isfinite(kl + loss)),
+            "kl_by_chunk": kl.mean(1),
+            "loss_by_chunk": loss.mean(1),
+            "kl_by_position": kl.mean(0),
         }
 
 
@@ -94,7 +92,7 @@ def predicted(
     configuration: Configuration, terms: Mapping[Step, Piece], architecture: Architecture, baseline_loss: np.ndarray
 ) -> dict[str, Any]:
     own = [terms[step] for step in configuration.steps]
-    prediction, layers = estimate.combined(own), len(architecture.layers)
+    prediction, layers = estimate.combined(own, baseline_loss.size), len(architecture.layers)
     # An error can send a token to other experts, which no gradient foresees.
     routed = any(layer.experts for layer in architecture.layers) and bool(own)
     by_layer, used = np.zeros((layers, len(SITES))), np.zeros((layers, len(SITES)), bool)

@@ -12,7 +12,6 @@ from mxlab.engine import memory
 from mxlab.engine.predict import PREDICTED_SITES
 from mxlab.errors import InputError, unknown
 from mxlab.options import RunOptions, SweepOptions
-from mxlab.recipes.parse import user_entries
 from mxlab.tasks import evaluate, sweep
 from mxlab.tasks.bench import Bench
 
@@ -48,13 +47,16 @@ class Study:
         bench, fixed = self._bench, dataclasses.asdict(dataclasses.replace(self._options, formats=None))
         if strays := [name for name in lists if name not in (*sweep.LISTS, "plan")]:
             raise unknown("site", strays[0], (*sweep.LISTS, "plan"))
-        options = SweepOptions.parse(fixed | lists | {"method": method, "formats": self._options.formats})
-        bench.formats = user_entries(options.definitions)
-        configurations = sweep.configurations_of(bench, sweep.grid_of(options), options)
+        options = SweepOptions.parse(fixed | lists | {"method": method})
+        configurations, attrs = sweep.configurations_of(bench, sweep.grid_of(options, bench.formats), options)
         absent = {step.site for c in configurations for step in c.steps} - {"k", "v", *self.sites}
         if absent and method != "measure":
             raise InputError(f"this study doesn't hold {min(absent)}; make one with that in sites, or measure it")
-        return evaluate.evaluate(bench, configurations, method, {"verb": "sweep", "command": options.command("sweep")})
+        steps = {step for configuration in configurations for step in configuration.steps}
+        memory.require(
+            bench.setup, memory.step_bytes(bench.setup, bench.chunks.shape, steps), "lower chunks or context"
+        )
+        return evaluate.evaluate(bench, configurations, method, attrs)
 
     def predict(self, **recipes: Any) -> xr.Dataset:
         """Predicted KL for lists of recipes by site, or for plans, as `sweep(method="predict")` gives it."""
@@ -70,6 +72,7 @@ class Study:
         """A layer's "q", "k" or "v" as [chunks, tokens, heads, channels], or a weight such as "self_attn.k_proj"."""
         if not -self.layers <= layer < self.layers:
             raise InputError(f"layer {layer} is out of range: the model has layers 0-{self.layers - 1}")
+        self._bench.model.check_unchanged()
         traces = [list(captured.traces)[::-1][layer] for captured in self._bench.predictor.held.values()]
         linears = [linear for group in traces[0].block.linears.values() for linear in group]
         if name in linears:

@@ -9,12 +9,13 @@ import xarray as xr
 
 from mxlab.engine import cluster
 from mxlab.errors import InputError
+from mxlab.formats.catalogue import Entry
 from mxlab.options import SITES, SweepOptions, with_file
 from mxlab.plans.files import plan_of
 from mxlab.plans.rules import Plan
 from mxlab.plans.steps import Configuration
 from mxlab.recipes.parse import parse_recipe, user_entries
-from mxlab.tasks import against, evaluate
+from mxlab.tasks import against, evaluate, reproduce
 from mxlab.tasks.bench import Bench, Grid, crossed
 from mxlab.tasks.publish import publish
 
@@ -27,40 +28,43 @@ def default_grid(head_size: int) -> Grid:
     return crossed({"k": keys, "v": ["mxfp8", "mxfp4"]}) + crossed({"weights": ["mxfp4", "nvfp4", "q4_0"]})
 
 
-def grid_of(options: SweepOptions) -> Grid:
+def grid_of(options: SweepOptions, formats: Mapping[str, Entry]) -> Grid:
     """The crossed recipes, each of which has been checked."""
-    grid, formats = crossed({name: getattr(options, name) for name in LISTS}), user_entries(options.definitions)
+    grid = crossed({name: getattr(options, name) for name in LISTS})
     for site, recipe in dict.fromkeys(pair for point in grid for pair in point.items()):
         parse_recipe(recipe, site, formats)
     return grid
 
 
-def configurations_of(bench: Bench, grid: Grid, options: SweepOptions) -> list[Configuration]:
+def configurations_of(bench: Bench, grid: Grid, options: SweepOptions) -> tuple[list[Configuration], dict[str, str]]:
+    """The rows to run, and the attributes that say how to run them again."""
     if not (grid or options.plan or options.against):
         grid = default_grid(
             min((layer.cache.head_size for layer in bench.architecture.layers if layer.cache), default=32)
         )
     plans = list(map(bench.plan, dict.fromkeys(options.plan)))
+    bench.adopt_seed(plans)
     names = [*(plan.name for plan in plans), *dict.fromkeys(options.against), "none"]
     if len(set(names)) < len(names):
         raise InputError("each plan needs a name of its own, other than 'none'")
     checkpoints = [against.configuration(bench.model, name) for name in dict.fromkeys(options.against)]
-    return [*map(bench.uniform, grid), *map(bench.planned, plans), *checkpoints]
+    configurations = [*map(bench.uniform, grid), *map(bench.planned, plans), *checkpoints]
+    return configurations, reproduce.described(options, "sweep", bench.formats, plans)
 
 
-def run(options: SweepOptions, command: str | None = None) -> xr.Dataset:
-    grid = grid_of(options)
+def run(options: SweepOptions) -> xr.Dataset:
+    formats = user_entries(options.formats, options.define)
+    grid = grid_of(options, formats)
     if options.scheduler is not None and options.method == "predict":
         raise InputError("a scheduler shares out measurements, and method=predict has none")
     with cluster.connected(options.scheduler) if options.scheduler is not None else contextlib.nullcontext() as client:
-        bench, runner = Bench(options, on_cluster=client is not None), None
-        configurations = configurations_of(bench, grid, options)
+        bench, runner = Bench(options, on_cluster=client is not None, formats=formats), None
+        configurations, attrs = configurations_of(bench, grid, options)
         evaluate.check(bench, configurations, options.method)
         if client is not None:
             workers = cluster.Cluster(client, bench.setup, options.device)
             bench.measurer.device_kind, runner = workers.device_kind, workers.run
         bench.claim_out()
-        attrs = {"verb": "sweep", "command": command or options.command("sweep")}
         results = evaluate.evaluate(bench, configurations, options.method, attrs, runner)
     if bench.out:
         publish(bench.out, results)

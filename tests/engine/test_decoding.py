@@ -9,7 +9,7 @@ from mxlab.formats import codec
 from mxlab.formats.geometry import Geometry
 from mxlab.formats.layouts import Layout
 from mxlab.models import decoder
-from mxlab.plans.sizes import sizes
+from mxlab.plans.sizes import Sizes
 from tests.helpers import assert_close, bench_of
 
 LENGTH = 27
@@ -92,5 +92,8 @@ def test_each_layer_on_identical_inputs(tiny, recipe):
                 k = np.asarray(block.rope(np.pad(k, [(0, LENGTH - len(k)), (0, 0), (0, 0)])))[: len(k)]
             weights = scipy.special.softmax(np.einsum("hd,shd->hs", block.q[position], k.repeat(2, 1)) / 8, -1)
             assert_close(block.output[0, position], np.einsum("hs,shd->hd", weights, values.read().repeat(2, 1)), 2e-5)
-        bits += keys.bits + values.bits
-    assert sizes(bench.architecture, 0, configuration, LENGTH)["cache_bytes"] == bits / 8
+        tables = [cache.change.tables for cache in (keys, values)]
+        held = [x for own in tables for x in (own.mean, own.gain, own.matrix, own.importance) if x is not None]
+        bits += keys.bits + values.bits + 16 * sum(x.size for x in held)
+        bits += 32 * sum(own.tensor_peak is not None for own in tables)
+    assert Sizes(bench.model, LENGTH).of(configuration)["cache_bytes"] == bits / 8

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.special
+import scipy.stats
 
 import mxlab
 from mxlab import metrics
@@ -100,8 +101,8 @@ def test_fifty_configurations_compile_no_more_model_code_than_two(tiny):
 def test_figures_against_whole_logits_in_float64(tmp_path):
     folder = synthetic.write_checkpoint(tmp_path, vocab_size=9000, tie_word_embeddings=False)
     recipes = {"weights": "q4_0", "embedding": "nvfp4", "head": "mxfp4:block=24x16"}
-    row = mxlab.table(mxlab.sweep(folder, **recipes, **SMALL | {"chunks": 3})).iloc[-1]
-    chunks, rounded = bench_of(folder, chunks=3).chunks, open_model(folder)
+    row = mxlab.table(mxlab.sweep(folder, **recipes, **SMALL | {"chunks": 4})).iloc[-1]
+    chunks, rounded = bench_of(folder, chunks=4).chunks, open_model(folder)
     for name, tensor in rounded.tensors.items():
         if len(tensor.shape) == 2:
             recipe = recipes[{"embed_tokens.weight": "embedding", "lm_head.weight": "head"}.get(name, "weights")]
@@ -114,13 +115,18 @@ def test_figures_against_whole_logits_in_float64(tmp_path):
     kl = (np.exp(p) * (p - q)).sum(-1)
     base, loss = (-np.take_along_axis(own, chunks[:, 33:, None], -1)[..., 0] for own in (p, q))
     ratio = np.exp((loss - base).mean())
+
+    def error(scores):
+        return max(scipy.stats.t(3).ppf(0.8413) * scipy.stats.sem(scores.mean(1)), scipy.stats.sem(scores, None))
+
     expected = {
+        "ppl_se": np.exp(loss.mean()) * scipy.stats.sem(loss, None),
         "kl": kl.mean(),
-        "kl_se": kl.mean(1).std(ddof=1) / 3**0.5,
+        "kl_se": error(kl),
         "kl_p99": np.percentile(kl, 99),
         "ppl": np.exp(loss.mean()),
         "ppl_ratio": ratio,
-        "ppl_ratio_se": ratio * (loss - base).mean(1).std(ddof=1) / 3**0.5,
+        "ppl_ratio_se": ratio * error(loss - base),
         "top1": (p.argmax(-1) == q.argmax(-1)).mean(),
         "delta_p_rms": np.sqrt(np.mean((np.exp(-loss) - np.exp(-base)) ** 2)),
     }

@@ -1,8 +1,5 @@
 """Each family against transformers."""
 
-import json
-import shutil
-
 import numpy as np
 import pytest
 
@@ -12,7 +9,7 @@ from mxlab.models import decoder
 from mxlab.models.model import open_model
 from mxlab.options import RunOptions
 from mxlab.tasks.bench import Bench
-from tests.helpers import assert_close
+from tests.helpers import assert_close, edited
 from tests.models import families
 
 torch = pytest.importorskip("torch")
@@ -88,13 +85,6 @@ def test_the_text_model_inside_a_multimodal_checkpoint(tmp_path, name, kind, vis
         transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
     )
     assert_close(decoder.logits(open_model(families.save(model, tmp_path)), TOKENS), their_logits(model))
-
-
-def edited(folder, target, drop=(), **changes):
-    shutil.copytree(folder, target, dirs_exist_ok=True)
-    config = json.loads((folder / "config.json").read_text())
-    (target / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in drop} | changes))
-    return target
 
 
 @pytest.mark.parametrize(

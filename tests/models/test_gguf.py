@@ -11,18 +11,19 @@ import mxlab
 from mxlab.checkpoints import gguf_files
 from mxlab.models import decoder, gguf_tokenizer, synthetic
 from mxlab.models.model import open_model
-from tests.helpers import assert_close, assert_same_bits, convert, llama_perplexity, run
+from tests.helpers import assert_close, assert_same_bits, convert, edited, llama_perplexity, run
 from tests.models import families
 
 TOKENS = np.random.default_rng(0).integers(3, 257, (2, 100))
 TEXT = mxlab.bundled("data/evaluation.txt")
-# A GGUF file doesn't record these families' sliding windows.
-WITHOUT_WINDOWS = {"mistral": {"sliding_window": None}, "qwen2": {"use_sliding_window": False}}
+# llama.cpp drops these families' sliding windows, and always truncates YaRN's range.
+AS_IN_LLAMA_CPP = {"mistral": {"sliding_window": None}, "qwen2": {"use_sliding_window": False}}
 
 
 @pytest.fixture(scope="module")
-def converted(family, llama_cpp_source):
-    folders = {name: family(name, **WITHOUT_WINDOWS.get(name, {}))[1] for name in families.MODELS}
+def converted(family, llama_cpp_source, tmp_path_factory):
+    folders = {name: family(name, **AS_IN_LLAMA_CPP.get(name, {}))[1] for name in families.MODELS}
+    folders["gpt_oss"] = edited(folders["gpt_oss"], tmp_path_factory.mktemp("gpt_oss"), rope_parameters=families.YARN)
     return dict(zip(folders, convert(llama_cpp_source, "f32", *folders.values()), strict=True))
 
 

@@ -31,7 +31,9 @@ def test_results_agree_and_a_killed_worker_loses_and_doubles_nothing(tiny, monke
             monkeypatch.setattr(Store, "put", put_and_kill)
             remote = mxlab.sweep(tiny, scheduler=client, **RECIPES, **SMALL)
             assert len(stored) == len(set(stored)) == 20
-        by_address = mxlab.sweep(tiny, scheduler=cluster.scheduler_address, k="mxfp4", **SMALL)
+        own = {"k": "mxfp4,own", "formats": {"own": {"element": "int4", "scale": lambda b: abs(b).max(-1) / 7}}}
+        by_address = mxlab.sweep(tiny, scheduler=cluster.scheduler_address, **own, **SMALL)
+    np.testing.assert_allclose(by_address["kl"], mxlab.sweep(tiny, **own, **SMALL)["kl"], rtol=1e-5)
     for name in ("kl", "ppl", "sqnr"):
         np.testing.assert_allclose(remote[name], local[name], rtol=1e-5)
     assert by_address["kl"].sel(k="mxfp4").item() == pytest.approx(local["kl"].sel(k="mxfp4", weights="none").item())

@@ -86,16 +86,19 @@ def test_from_gguf_to_gguf_with_k_quants(tmp_path):
 @pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4:variant=compressed_tensors", "nvfp4:tensor_scale=none", "mxfp4"])
 def test_compressed_tensors_decodes_the_same_values(family, tmp_path, recipe):
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
-    original, folder = family("qwen3")
+    original, folder = family("qwen3", attention_bias=False)
     out = mxlab.export(folder, weights=recipe, out=tmp_path / "out", quiet=True)
     unpack = transformers.CompressedTensorsConfig(run_compressed=False)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(out, quantization_config=unpack, dtype=torch.bfloat16)
     theirs(input_ids=torch.ones((1, 2), dtype=torch.long))
-    for name in ("layers.0.self_attn.k_proj.weight", "layers.1.mlp.down_proj.weight"):
-        expected = np.asarray(mxlab.fake_quantize(original.state_dict()[f"model.{name}"].numpy(), recipe))
+    for names in ([f"layers.0.self_attn.{part}_proj.weight" for part in "qkv"], ["layers.1.mlp.down_proj.weight"]):
+        fused = np.concatenate([original.state_dict()[f"model.{name}"].numpy() for name in names])
+        expected = np.asarray(mxlab.fake_quantize(fused, recipe))
         # That library decodes into bfloat16.
-        np.testing.assert_allclose(theirs.state_dict()[f"model.{name}"].float(), expected, rtol=2**-7)
-        np.testing.assert_allclose(open_model(out).load(name), expected, rtol=3e-7)
+        np.testing.assert_allclose(
+            np.concatenate([theirs.state_dict()[f"model.{name}"].float() for name in names]), expected, rtol=2**-7
+        )
+        np.testing.assert_allclose(np.concatenate([open_model(out).load(name) for name in names]), expected, rtol=3e-7)
 
 
 def test_a_large_folder_is_sharded(tiny, tmp_path, monkeypatch):
@@ -116,7 +119,6 @@ def test_a_large_folder_is_sharded(tiny, tmp_path, monkeypatch):
         ("m.gguf", {"weights": "q4_k"}, "multiple of 256"),
         ("m.gguf", {"plan": "kivi"}, "k=kivi2"),
         ("m.gguf", {"weights": "q4_0,q8_0"}, "one recipe"),
-        ("m.gguf", {"weights": "q4_0", "head": "q8_0"}, "head is its embedding"),
         ("folder", {"weights": "q4_0"}, "no type for 'q4_0'"),
         ("folder", {"weights": "nvfp4:wush"}, "wush"),
     ],

@@ -1,6 +1,7 @@
 """The search, its restrictions, and its plan files."""
 
 import itertools
+import shlex
 import shutil
 
 import numpy as np
@@ -40,7 +41,7 @@ def test_the_knapsack_against_every_combination():
 @pytest.fixture(scope="module")
 def found(tiny, tmp_path_factory):
     out = tmp_path_factory.mktemp("best")
-    return mxlab.optimize(tiny, kv_bits=4.55, weight_bits=4.55, out=out, **RUN), out
+    return mxlab.optimize(tiny, kv_bits=4.55, weight_bits=4.55, cache_tokens=8192, out=out, **RUN), out
 
 
 def test_the_plan_fits_and_beats_the_baselines(found):
@@ -48,13 +49,15 @@ def test_the_plan_fits_and_beats_the_baselines(found):
     rows = mxlab.table(results)
     assert 4.2 < rows["kv_bits"].iloc[-1] <= 4.55 and 4.2 < rows["weight_bits"].iloc[-1] <= 4.55
     assert rows["kl"].iloc[-1] < 0.7 * rows["kl"].iloc[1:-1].min()
+    assert {"iq4_nl:imatrix", "iq4_nl:imatrix:gptq"} < set(rows["weights"])
+    assert "No stock engine runs this plan" in results.attrs["needs"]
     assert "calibrated matrix" in results.attrs["needs"]
     assert (out / "plots" / "bit_allocation.png").exists()
 
 
 def test_the_plan_runs_again_to_the_same_numbers_without_its_calibration_text(tiny, found):
     results, out = found
-    again = mxlab.sweep(tiny, plan=out / "plan.toml", seed=5, **RUN | {"calibration_chunks": 1})
+    again = mxlab.sweep(tiny, plan=out / "plan.toml", **RUN | {"calibration_chunks": 1})
     np.testing.assert_array_equal(again["kl_by_chunk"][-1], results["kl_by_chunk"][-1])
 
 
@@ -96,6 +99,11 @@ def test_max_kl_is_kept_on_text_that_is_harder_than_predicted(tiny, monkeypatch)
 def test_restrictions(tiny, tmp_path):
     stock = mxlab.optimize(tiny, kv_bits=8.5, engine="llama.cpp", **RUN)
     assert "-ctk q8_0 -ctv q8_0" in stock.attrs["needs"]
+    mixed = mxlab.optimize(tiny, kv_bits=8, weight_bits=5, engine="llama.cpp", out=tmp_path / "a b", **RUN).attrs[
+        "needs"
+    ]
+    assert "runs in llama.cpp with -fa on -ctk q4_0 -ctv q4_0, on CUDA, Metal, Vulkan, CPU" in mixed
+    assert str(tmp_path / "a b" / "plan.toml") in shlex.split(mixed.splitlines()[-1])
     uniform = mxlab.table(mxlab.optimize(tiny, weight_bits=5, candidates="mxfp4,q4_0,q8_0", uniform=True, **RUN))
     assert uniform["weights"].iloc[-1] == "q4_0"
     hardware = mxlab.optimize(tiny, kv_bits=5.5, engine="hardware", **RUN).attrs["plan_rules"]
@@ -120,6 +128,7 @@ def test_a_plan_for_llama_cpp_exports(tiny, tmp_path):
         ({"kv_bits": 5, "max_kl": 1}, "or else max_kl"),
         ({"kv_bits": 5, "candidates": "q4_0,mxpf4"}, "did you mean 'mxfp4'"),
         ({"kv_bits": 5, "candidates": "nvfp4", "engine": "llama.cpp"}, "can't run 'nvfp4'"),
+        ({"kv_bits": 5, "candidates": "iq4_nl", "engine": "llama.cpp"}, "can't run 'iq4_nl'"),
         ({"kv_bits": 5, "candidates": "q4_0", "engine": "hardware"}, "not a hardware"),
     ],
 )

@@ -33,7 +33,8 @@ def test_the_dataset_and_its_files(tiny, tmp_path):
     xr.testing.assert_identical(mxlab.open_results(tmp_path), results)
     rows = pd.read_csv(tmp_path / "results.csv")
     assert list(rows["k"]) == ["none", "mxfp8", "mxfp8", "mxfp4", "mxfp4"]
-    assert list(rows["kv_bits"]) == [16, 6.25, 6.375, 4.25, 4.375]
+    tensor_scale = 32 / (2 * 64 * 128)
+    assert list(rows["kv_bits"]) == [16, 6.25, 6.375 + tensor_scale, 4.25, 4.375 + tensor_scale]
     assert list(rows["cache_bytes"]) == [bits * 2 * 2 * 64 * 128 / 8 for bits in rows["kv_bits"]]
     assert (rows["kl"][0], rows["ppl_ratio"][0], rows["top1"][0]) == (0, 1, 1)
     assert rows["kl_predicted"].isna().all()
@@ -46,7 +47,7 @@ def test_sizes_count_padding_kept_tokens_tables_and_a_tied_tensor_once(tmp_path)
     folder = synthetic.write_checkpoint(tmp_path, head_dim=80)
     lists = {"k": "mxfp4", "v": "q8_0:block=16:sink=4:recent=12:center", "embedding": "q8_0", "head": "none,q8_0"}
     _, apart, tied = mxlab.table(mxlab.sweep(folder, **lists, **SMALL)).itertuples()
-    assert (tied.k_bits, tied.v_bits) == (3 * 136 / 80, (48 * 9 + 16 * 16) / 64)
+    assert (tied.k_bits, tied.v_bits) == (3 * 136 / 80, (48 * 9 + 16 * 16 + 16) / 64)
     assert tied.table_bytes == 2 * 2 * 80 * 2
     others = 2 * (128 * (2 * 320 + 2 * 160 + 3 * 256) + 2 * 128) + 128
     assert (tied.file_bytes, apart.file_bytes - tied.file_bytes) == (2 * others + 512 * 128 * 8.5 / 8, 512 * 128 * 2)
@@ -92,13 +93,15 @@ def test_presets(tiny, name, expected):
     )
 
 
-def test_a_sweep_file_with_a_format_and_its_own_function(tiny, tmp_path):
-    (tmp_path / "rules.py").write_text("def tight(blocks):\n    return abs(blocks).max(-1) / 4\n")
+def test_a_sweep_file_with_a_format_from_a_script(tiny, tmp_path):
+    script = "import mxlab\ndef tight(blocks):\n    return abs(blocks).max(-1) / 4\n"
+    (tmp_path / "rules.py").write_text(
+        script + "mxlab.define_format('mine', element='e3m0', scale_type='f16', scale=tight)"
+    )
     (tmp_path / "words.txt").write_text(TEXT.read_text()[2000:])
     options = f'model = "{tiny}"\ntext = "words.txt"\nkv = ["mine"]\n'
-    options += '[formats.mine]\nelement = "e3m0"\nscale_type = "f16"\nscale = "rules.py:tight"\n'
     (tmp_path / "s.toml").write_bytes(b"\xef\xbb\xbf" + options.replace("\n", "\r\n").encode())
-    from_file = mxlab.sweep(tmp_path / "s.toml", **SMALL)
+    from_file = mxlab.sweep(tmp_path / "s.toml", define=tmp_path / "rules.py", **SMALL)
     mxlab.define_format("mine", element="e3m0", scale_type="f16", scale=lambda blocks: abs(blocks).max(-1) / 4)
     np.testing.assert_array_equal(
         from_file["kl"], mxlab.sweep(tiny, text=tmp_path / "words.txt", kv="mine", **SMALL)["kl"]

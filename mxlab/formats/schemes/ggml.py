@@ -77,7 +77,7 @@ class Nonlinear(Symmetric):
         x, low = blocks.values, fmt.element.bounds[0]
         weights = exact.settle(x * x)
         if blocks.weights is not None:
-            weights = blocks.weights * jnp.sqrt(divide(exact.ordered_sum(weights), x.shape[-1] / 2) + weights)
+            weights = blocks.weights * jnp.sqrt(divide(exact.ordered_sum(weights), blocks.real_count / 2) + weights)
         blocks = blocks._replace(weights=weights)
         peak = jnp.where(blocks.peak < GROUP_EPSILON, 0, signed_peak(blocks))
         if fmt.scale == "search":
@@ -106,7 +106,7 @@ class Affine(Scheme):
 
     def encode(self, fmt: Format, blocks: Blocks) -> tuple[Array, Fields]:
         x = blocks.values
-        low, high = x.min(-1, keepdims=True), x.max(-1, keepdims=True)
+        low, high = blocks.bounds()
         offset = exact.first_sign(x, x == low, low)
         scale = divide(jnp.abs(high - low), fmt.element.largest)
         if fmt.scale == "mse":

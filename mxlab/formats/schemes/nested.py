@@ -86,8 +86,8 @@ class KQuant(Nested):
         if min(fmt.element.bounds):
             wanted = {"scales": ggml.searched_scale(plain, parts)}
         else:
-            low = jnp.minimum(parts.values.min(-1, keepdims=True), 0)
-            scale, offset = search.least_squares_range(plain, parts, low, parts.values.max(-1, keepdims=True), 0.0)
+            low, high = parts.bounds()
+            scale, offset = search.least_squares_range(plain, parts, jnp.minimum(low, 0), high, 0.0)
             wanted = {"scales": scale, "offsets": -offset}
         fields, nearest = {}, {}
         for name, values in wanted.items():

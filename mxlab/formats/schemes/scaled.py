@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -71,10 +72,13 @@ class Scaled(Scheme):
         # Clipping would bias stochastic rounding, so leave room for a scale that rounds down.
         return aim / (1 + 2.0 ** -(fmt.scale_type.precision + 1)) if fmt.stochastic else aim
 
-    def tensor_scale(self, fmt: Format, tensor_peak: Array) -> Array:
+    def tensor_span(self, fmt: Format) -> float:
         # Four Over Six needs room for scales half as large again.
         top = 2.0**fmt.scale_type.top_exponent if fmt.scale == "four_six" else fmt.scale_type.largest
-        return self.arithmetic.tensor_scale(tensor_peak, self._aim(fmt, fmt.element) * top)
+        return self._aim(fmt, fmt.element) * top
+
+    def tensor_scale(self, fmt: Format, tensor_peak: Array) -> Array:
+        return self.arithmetic.tensor_scale(tensor_peak, self.tensor_span(fmt))
 
     def weigh(self, rows: Array, importance: Array) -> Array:
         if not self.row_weights:
@@ -95,7 +99,7 @@ class Scaled(Scheme):
     def _scale_codes(self, fmt: Format, blocks: Blocks, grid: Grid, flag: Fields) -> list[Array]:
         arithmetic, scale_type, aim = self._arithmetic(fmt), fmt.scale_type, self._aim(fmt, grid)
 
-        def nearest(magnitude: Array, level: float) -> Array:
+        def nearest(magnitude: Array, level: Any) -> Array:
             return arithmetic.code(scale_type, arithmetic.ideal(magnitude, level, blocks.tensor_scale))
 
         def reach(codes: Array) -> Array:
@@ -103,14 +107,15 @@ class Scaled(Scheme):
 
         top_code = scale_type.top_code if isinstance(scale_type, Minifloat) else 254
         if isinstance(fmt.scale, CustomRule):
-            wanted = jnp.reshape(fmt.scale.function(blocks.values), blocks.peak.shape).astype(jnp.float32)
+            wanted = fmt.scale.scales(blocks)
             usable = (jnp.isfinite(wanted) & (wanted >= 0)) | (blocks.peak == 0)
             return [jnp.where(usable, nearest(jnp.where(wanted > 0, wanted, 0), 1.0), scale_type.nan_code or 0)]
         if scale_type == E8M0 and fmt.scale in EXPONENT_RULES:
             return [exponent_code(blocks.peak, grid, EXPONENT_RULES[fmt.scale](grid))]
         if fmt.scale == "rms":
             shares = blocks.values * exact.reciprocal(blocks.peak)
-            return [nearest(blocks.peak * jnp.sqrt(exact.ordered_sum(shares * shares)), math.sqrt(shares.shape[-1]))]
+            root = math.sqrt(shares.shape[-1]) if blocks.padding is None else jnp.sqrt(blocks.real_count)
+            return [nearest(blocks.peak * jnp.sqrt(exact.ordered_sum(shares * shares)), root)]
         codes = nearest(blocks.peak, aim)
         if fmt.scale == "four_six":
             return [codes, nearest(blocks.peak, aim * 2 / 3)]
@@ -174,8 +179,11 @@ class Cast(Scheme):
     def fields(self, fmt: Format) -> dict[str, FieldShape]:
         return {}
 
+    def tensor_span(self, fmt: Format) -> float:
+        return fmt.element.largest
+
     def tensor_scale(self, fmt: Format, tensor_peak: Array) -> Array:
-        return Quotient().tensor_scale(tensor_peak, fmt.element.largest)
+        return Quotient().tensor_scale(tensor_peak, self.tensor_span(fmt))
 
     def fit(self, fmt: Format, blocks: Blocks) -> Fields:
         return {}
