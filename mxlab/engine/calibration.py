@@ -38,15 +38,16 @@ def _outer(x: Array) -> Array:
 
 
 @jax.jit
-def _tempered(rows: Array, count: int) -> tuple[Array, Array]:
-    """A layer's inputs with their massive tokens scaled down, and how many those are. Rows past `count` are padding.
+def _tempered(rows: Array, count: int, is_first: Array) -> tuple[Array, Array]:
+    """A layer's inputs with massive tokens scaled down, and each channel's peak without those or a chunk's first.
 
     Such a token, often BOS, can outweigh all others together a million times, though the norm that follows makes
-    only its relative error matter.
+    only its relative error matter. Rows past `count` are padding.
     """
     norms = jnp.linalg.norm(rows, axis=-1, keepdims=True)
     limit = MASSIVE * jnp.nanmedian(jnp.where((jnp.arange(len(rows))[:, None] < count) & (norms > 0), norms, jnp.nan))
-    return rows * jnp.where(norms > limit, limit / norms, 1), (norms > limit).sum()
+    ordinary = jnp.where((norms > limit) | is_first[:, None], 0, rows)
+    return rows * jnp.where(norms > limit, limit / norms, 1), jnp.abs(ordinary).max(0)
 
 
 def _cache_rows(x: Array) -> Array:
@@ -56,12 +57,12 @@ def _cache_rows(x: Array) -> Array:
 class _Gathering(decoder.Block):
     """A layer that adds up the statistics of all the batches that it runs."""
 
-    def __init__(self, setup: Setup, index: int, kinds: Collection[str]) -> None:
+    def __init__(self, setup: Setup, index: int, kinds: Collection[str], context: int) -> None:
         super().__init__(setup.model, index, setup.dtype)
-        self.kinds = kinds
+        self.kinds, self.context = kinds, context
         self.sums: dict[str, dict[str, Any]] = {kind: defaultdict(float) for kind in kinds}
 
-    def _see(self, name: str, rows: Array, count: int) -> None:
+    def _see(self, name: str, rows: Array, count: int, is_first: np.ndarray | None = None) -> None:
         if "extremes" in self.kinds:
             values, kept = np.asarray(rows), self.sums["extremes"].get(name)
             values = values if kept is None else np.concatenate([kept, values])
@@ -70,11 +71,11 @@ class _Gathering(decoder.Block):
             self.sums["extremes"][name] = values[np.concatenate([np.argsort(size)[-EXTREME_TOKENS:] for size in sizes])]
         if name == "q" or "extremes" in self.kinds:
             return
-        rows, massive = (rows, 0) if name in CACHED else _tempered(rows, count)
+        rows, usual_peak = (rows, 0) if is_first is None else _tempered(rows, count, is_first)
         if "moments" in self.kinds:
             sums, (*totals, peak) = self.sums["moments"], np.asarray(_channel_sums(rows), np.float64)
             sums[f"{name}/count"] += count
-            sums[f"{name}/massive"] += int(massive)
+            sums[f"{name}/usual peak"] = np.maximum(sums[f"{name}/usual peak"], np.asarray(usual_peak, np.float64))
             sums[f"{name}/totals"] += np.array(totals)
             sums[f"{name}/peak"] = np.maximum(sums[f"{name}/peak"], peak)
             if name in CACHED:
@@ -84,7 +85,8 @@ class _Gathering(decoder.Block):
 
     def project(self, group: str, x: Array, tokens: np.ndarray | None = None) -> list[Array]:
         rows = x.reshape(-1, x.shape[-1])
-        self._see(group, rows, len(rows if tokens is None else tokens))
+        places = np.arange(len(rows)) if tokens is None else np.resize(tokens, len(rows))
+        self._see(group, rows, len(rows if tokens is None else tokens), places % self.context == 0)
         return super().project(group, x, tokens)
 
     def store(self, k: Array, v: Array) -> Cache:
@@ -124,7 +126,7 @@ class Calibration:
         with setup.working("calibrating", len(batches) * len(self.layers)) as bar:
             states = [setup.spread(decoder.embed(setup.model, chunks)) for chunks in batches]
             for layer in self.layers:
-                block = _Gathering(setup, layer, kinds)
+                block = _Gathering(setup, layer, kinds, self.chunks.shape[1])
                 for index, state in enumerate(states):
                     states[index] = block(state)
                     bar.update()
@@ -169,10 +171,10 @@ class SiteStatistics(Statistics):
     width: int
 
     def moments(self) -> Moments:
-        names = (f"{self.name}/{name}" for name in ("count", "totals", "peak", "massive"))
-        white = [np.array(1.0), np.ones((3, self.width)), np.ones(self.width), np.array(0)]
-        count, totals, peak, massive = self.calibration.read("moments", self.layer, *names) or white
-        return Moments(count, totals[0] / count, totals[1] / count, totals[2] / count, peak, bool(massive))
+        names = (f"{self.name}/{name}" for name in ("count", "totals", "peak", "usual peak"))
+        white = [np.array(1.0), np.ones((3, self.width)), np.ones(self.width), np.ones(self.width)]
+        count, totals, peak, usual_peak = self.calibration.read("moments", self.layer, *names) or white
+        return Moments(count, totals[0] / count, totals[1] / count, totals[2] / count, peak, usual_peak)
 
     def products(self) -> np.ndarray:
         found = self.calibration.read("moments" if self.name in CACHED else "products", self.layer, self.name)

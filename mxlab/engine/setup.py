@@ -22,6 +22,8 @@ from mxlab.models.model import Model
 
 # A batch holds at most this many tokens, and this many values of the hidden state.
 BATCH_TOKENS, BATCH_VALUES = 4096, 2**23
+# The compiler's threads take this much address space, and end the process if they can't have it.
+COMPILER_RESERVE = 7 * 10**8
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -52,7 +54,9 @@ def _within_ulimits() -> list[int]:
     process = psutil.Process()
     used = {psutil.RLIMIT_AS: process.memory_info().vms, psutil.RLIMIT_DATA: process.memory_info().data}
     limits = {kind: process.rlimit(kind)[0] for kind in used}
-    return [max(limits[kind] - used[kind], 0) for kind in used if limits[kind] != psutil.RLIM_INFINITY]
+    return [
+        max(limits[kind] - used[kind] - COMPILER_RESERVE, 0) for kind in used if limits[kind] != psutil.RLIM_INFINITY
+    ]
 
 
 def free_bytes(device: Any) -> int:

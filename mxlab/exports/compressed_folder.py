@@ -82,7 +82,10 @@ def _check_runs_in_vllm(model: Model, steps: Mapping[str, Step]) -> None:
             raise InputError(f"{step.recipe.text!r} gives most weights {_TOO_SMALL}")
 
 
-def _settings(model: Model, steps: Mapping[str, Step]) -> dict[str, Any]:
+def checked_settings(model: Model, steps: Mapping[str, Step]) -> dict[str, Any]:
+    """The folder's quantization_config, if vLLM runs these steps as they are."""
+    if model.path.is_file():
+        raise InputError(f"a {TARGET} folder needs the model's config.json, which a GGUF file lacks")
     if EMBEDDING in steps:
         raise InputError(f"{TARGET} quantizes linear layers, and not the embedding")
     for name, step in steps.items():
@@ -96,6 +99,7 @@ def _settings(model: Model, steps: Mapping[str, Step]) -> dict[str, Any]:
     kinds = {step.recipe.format.ggml for step in steps.values()}
     if len(kinds) > 1:
         raise InputError(f"a {TARGET} folder holds NVFP4 or MXFP4, and this plan has both")
+    _check_runs_in_vllm(model, steps)
     name, scheme = _SCHEMES[kinds.pop()]
     linears = [*(f"layers.{slot.layer}.{slot.name}.weight" for slot in slots(model.architecture, "weights")), HEAD]
     weights = {"num_bits": 4, "type": "float", "symmetric": True, "dynamic": False, **scheme}
@@ -131,11 +135,8 @@ def _arrays(quantizers: Quantizers, name: str, step: Step | None) -> dict[str, n
 def prepare(quantizers: Quantizers, steps: Mapping[str, Step | None]) -> Callable[[Path], Iterator[None]]:
     """Check everything, and return the function that writes, yielding after each tensor."""
     model, quantized = quantizers.model, {name: step for name, step in steps.items() if step}
-    if model.path.is_file():
-        raise InputError(f"a {TARGET} folder needs the model's config.json, which a GGUF file lacks")
-    config = safetensors_files.read_json(model.path / "config.json") | {"tie_word_embeddings": HEAD not in steps}
-    config["quantization_config"] = _settings(model, quantized)
-    _check_runs_in_vllm(model, quantized)
+    config = {"quantization_config": checked_settings(model, quantized), "tie_word_embeddings": HEAD not in steps}
+    config = safetensors_files.read_json(model.path / "config.json") | config
     side_files.fetch(model)
 
     def write(folder: Path) -> Iterator[None]:

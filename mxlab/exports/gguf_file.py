@@ -133,7 +133,9 @@ def _source(model: Model) -> Contents:
     return contents
 
 
-def prepare(quantizers: Quantizers, steps: Mapping[str, Step | None]) -> Callable[[Path], Iterator[None]]:
+def prepare(
+    quantizers: Quantizers, steps: Mapping[str, Step | None], overrides: gguf_keys.Keys
+) -> Callable[[Path], Iterator[None]]:
     """Check everything, and return the function that writes, yielding after each tensor."""
     model, contents = quantizers.model, _source(quantizers.model)
     tensors.check_biases(model, TARGET)
@@ -148,7 +150,7 @@ def prepare(quantizers: Quantizers, steps: Mapping[str, Step | None]) -> Callabl
     else:
         keys, divisors = gguf_keys.settings(model, writer.arch)
         keys |= gguf_keys.side_data(model)
-    writer.add_keys(keys)
+    writer.add_keys(keys | overrides)
     writer.add_file_type(_file_type([entries[name].type_id for name, step in steps.items() if step]))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
 

@@ -171,6 +171,12 @@ def _general(model: Model) -> Keys:
     return {f"general.{key}": value for key, value in own.items()}
 
 
+def bos(token: int | None) -> Keys:
+    """Keys that make llama.cpp start each text with this token, or with none."""
+    keys: Keys = {"tokenizer.ggml.add_bos_token": token is not None}
+    return keys if token is None else keys | {"tokenizer.ggml.bos_token_id": token}
+
+
 def side_data(model: Model) -> Keys:
     """A folder's vocabulary, special tokens, chat templates, sampling defaults and licence."""
     side_files.fetch(model)

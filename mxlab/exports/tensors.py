@@ -51,6 +51,9 @@ def by_tensor(model: Model, configuration: Configuration, target: str) -> dict[s
         found[{"embedding": EMBEDDING, "head": HEAD}.get(step.site, f"layers.{step.layer}.{step.name}.weight")] = step
     if model.architecture.tied and configuration.has_one_table:
         del found[HEAD]
+    for name in found:
+        if found[name] is None and (tensor := source(model, name)).is_quantized and model.path.is_dir():
+            raise InputError(f"export can't carry over {name}, which is packed as {tensor.kind}; give it a recipe")
     return found
 
 

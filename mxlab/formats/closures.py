@@ -1,7 +1,9 @@
 """A user's function with the values that it reads, held as they are now: as an object, and as source."""
 
+import argparse
 import ast
 import copy
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -26,6 +28,16 @@ def _own(value: Any) -> types.FunctionType | None:
     return None
 
 
+def _is_wrapper(value: Any) -> bool:
+    return isinstance(value, types.FunctionType) and _own(inspect.unwrap(value)) is not None
+
+
+def _is_record(value: Any) -> bool:
+    """Such as a namespace or a dataclass of settings."""
+    is_record = isinstance(value, types.SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(value)
+    return is_record and not isinstance(value, type) and hasattr(value, "__dict__")
+
+
 def _names(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
@@ -47,13 +59,20 @@ def frozen(value: Any, within: tuple[Any, ...] = ()) -> Any:
         return {key: frozen(item, within) for key, item in value.items()}
     if isinstance(value, functools.partial):
         return functools.partial(frozen(value.func, within), *frozen(value.args), **frozen(value.keywords))
-    function = _own(value)
-    if function is None or function in within:
+    if _is_record(value) and not any(value is outer for outer in within):
+        twin = copy.copy(value)
+        vars(twin).update(frozen(vars(value), (*within, value)))
+        return twin
+    # A library's wrapper, such as vmap's, holds the user's function in a cell.
+    function = _own(value) or (value if _is_wrapper(value) else None)
+    if function is None or any(function is outer for outer in within):
         return value
     within = (*within, function)
     cells = tuple(types.CellType(frozen(cell.cell_contents, within)) for cell in function.__closure__ or ())
-    scope, defaults = frozen((_globals_read(function), function.__defaults__), within)
+    scope = frozen(_globals_read(function), within) if _own(value) else function.__globals__
+    defaults = frozen(function.__defaults__, within)
     twin = types.FunctionType(function.__code__, scope, function.__name__, defaults, cells)
+    vars(twin).update(frozen(vars(function), within))
     twin.__kwdefaults__ = frozen(function.__kwdefaults__, within)
     return twin
 
@@ -83,6 +102,11 @@ class _Writer:
     def expression(self, value: Any) -> str:
         if function := _own(value):
             return self._maker(function)
+        if _is_wrapper(value):
+            # A guess, which the caller checks by the trace.
+            return f"jax.vmap({self.expression(inspect.unwrap(value))})"
+        if _is_record(value):
+            return f"types.SimpleNamespace(**{self.expression(vars(value))})"
         if isinstance(value, functools.partial):
             parts = map(self.expression, (value.func, value.args, value.keywords))
             return "functools.partial({}, *{}, **{})".format(*parts)
@@ -130,4 +154,4 @@ def as_source(function: Callable[..., Any], name: str) -> str:
         expression = writer.expression(function)
     except (OSError, SyntaxError, LookupError, AttributeError, RecursionError):
         return ""
-    return "\n".join(["import functools, importlib, jax, numpy\n", *writer.makers, f"{name} = {expression}\n"])
+    return "\n".join(["import functools, importlib, types, jax, numpy\n", *writer.makers, f"{name} = {expression}\n"])

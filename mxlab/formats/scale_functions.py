@@ -62,12 +62,22 @@ class TracedRule:
     def is_the_same(self, function: Function) -> bool:
         return _hash(function, _trace(function, 1, self.size), self.size) == self.fingerprint
 
+    def _trace_at(self, size: int) -> Function:
+        try:
+            return _trace(self.function, 1, size)
+        except InputError:
+            if size >= self.size:
+                raise
+        # The function takes only whole blocks, so a row's short last block repeats its values.
+        whole = _trace(self.function, 1, self.size)
+        return lambda blocks: whole(blocks[:, np.arange(self.size) % size])
+
     def __call__(self, blocks: Array) -> Array:
         size = blocks.shape[-1]
         if size not in self.traces:
             if not self.is_the_same(self.function):
                 raise InputError("a scale function has changed since its format was defined; define the format again")
-            self.traces[size] = _trace(self.function, 1, size)
+            self.traces[size] = self._trace_at(size)
         return jax.vmap(self.traces[size])(blocks[:, None])[:, 0]
 
 

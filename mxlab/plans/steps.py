@@ -82,7 +82,9 @@ def _united(first: Any, second: Any, default: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _sharing(texts: tuple[str, ...], recipes: tuple[Recipe, ...], weight: Recipe) -> list[Recipe]:
+def _sharing(
+    texts: tuple[str, ...], recipes: tuple[Recipe, ...], weight: Recipe, has_activations: bool
+) -> list[Recipe]:
     """The recipes in the one basis that they must share. `texts` keeps differently spelt recipes apart."""
     try:
         shaping = functools.reduce(lambda a, b: _united(a, b, Shaping()), (recipe.shaping for recipe in recipes))
@@ -95,6 +97,8 @@ def _sharing(texts: tuple[str, ...], recipes: tuple[Recipe, ...], weight: Recipe
         if weight.is_none:
             raise InputError("awq chooses its strength by the weights' error, so it needs quantized weights")
         shaping = replace(shaping, awq_format=weight.format)
+    if shaping.smooth is not None and has_activations:
+        shaping = replace(shaping, serves_activations=True)
     donor = next((recipe for recipe in recipes if recipe.shaping != Shaping()), NONE)
     return [
         replace(recipe, shaping=shaping, text=recipe.text + f" in the basis of {donor}" * _differs(recipe, shaping))
@@ -103,11 +107,11 @@ def _sharing(texts: tuple[str, ...], recipes: tuple[Recipe, ...], weight: Recipe
 
 
 def _differs(recipe: Recipe, shaping: Shaping) -> bool:
-    return recipe.shaping != replace(shaping, awq_format=None)
+    return recipe.shaping != replace(shaping, awq_format=None, serves_activations=False)
 
 
-def _shared(recipes: list[Recipe], weight: Recipe = NONE) -> list[Recipe]:
-    return _sharing(tuple(recipe.text for recipe in recipes), tuple(recipes), weight)
+def _shared(recipes: list[Recipe], weight: Recipe = NONE, has_activations: bool = False) -> list[Recipe]:
+    return _sharing(tuple(recipe.text for recipe in recipes), tuple(recipes), weight, has_activations)
 
 
 def _with_shared_bases(architecture: Architecture, given: dict[Slot, Recipe]) -> dict[Slot, Recipe]:
@@ -123,7 +127,9 @@ def _with_shared_bases(architecture: Architecture, given: dict[Slot, Recipe]) ->
             weights = [Slot(slot.layer, "weights", name) for name in architecture.linears(slot.layer)[slot.name]]
             group = [slot, *(weight for weight in weights if weight in given)]
             quantized = next((given[weight] for weight in group[1:] if not given[weight].is_none), NONE)
-            recipes.update(zip(group, _shared([given[member] for member in group], quantized), strict=True))
+            recipes.update(
+                zip(group, _shared([given[member] for member in group], quantized, not recipe.is_none), strict=True)
+            )
     return recipes
 
 

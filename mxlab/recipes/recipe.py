@@ -28,6 +28,7 @@ class Shaping:
     wush: int = 0
     before_rope: bool = False
     awq_format: Format | None = None
+    serves_activations: bool = field(default=False, repr=False)
 
     @property
     def calibrated(self) -> bool:
@@ -59,7 +60,8 @@ class Recipe:
     def fingerprint(self) -> str:
         """A hash of the full definition, however it was spelt."""
         # Stored plans name their tables by this, so a later field counts only where it is set.
-        described = describe(self) | ({"separate_scales": True} if self.separate_scales else {})
+        later = {"separate_scales": self.separate_scales, "serves_activations": self.shaping.serves_activations}
+        described = describe(self) | {name: True for name, is_set in later.items() if is_set}
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:20]
 
     @property

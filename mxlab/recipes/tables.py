@@ -19,17 +19,22 @@ HEADROOM = 2.0
 DAMPING, HEDGE = 0.01, 0.2
 AWQ_STRENGTHS = np.linspace(0, 1, 20)
 TABLE_BITS = 16
+# A channel whose peak is this many times its usual one owes that to a few massive tokens.
+SPIKE = 4
 
 
 class Moments(NamedTuple):
-    """Per channel over a number of `tokens`: the means of x, |x| and x², and the greatest |x|."""
+    """Per channel over a number of `tokens`: the means of x, |x| and x², and the greatest |x|.
+
+    At a linear layer's input, `usual_peak` leaves out massive tokens and each chunk's first.
+    """
 
     tokens: np.ndarray
     mean: np.ndarray
     magnitude: np.ndarray
     square: np.ndarray
     peak: np.ndarray
-    had_massive_tokens: bool = False
+    usual_peak: np.ndarray
 
 
 class Statistics(abc.ABC):
@@ -149,11 +154,13 @@ def weight_shaping(shaping: Shaping, statistics: Statistics, weights: Sequence[A
         partner = np.einsum("gigj->gij", statistics.products().reshape(len(data), size, -1, size))
         return with_matrix(Tables(), balancing_matrix(data, partner.astype(np.float64)))
     if shaping.smooth is not None:
-        # SmoothQuant takes a channel's peak for its usual size. Here that would ruin the weights for all other tokens.
-        if moments.had_massive_tokens:
+        # SmoothQuant takes a channel's peak for its usual size, so a spike would ruin the weights for other tokens.
+        spiked = moments.peak > SPIKE * _floored(moments.usual_peak)
+        if spiked.any() and not shaping.serves_activations:
             return Tables(gain=np.ones(weights[0].shape[1], np.float32))
+        inputs = _floored(np.where(spiked, moments.usual_peak.max(), moments.peak))
         peaks = _floored(np.max([exact.peak(weight.T)[:, 0] for weight in weights], 0))
-        return Tables(gain=_stored(_floored(moments.peak) ** shaping.smooth / peaks ** (1 - shaping.smooth)))
+        return Tables(gain=_stored(inputs**shaping.smooth / peaks ** (1 - shaping.smooth)))
     products = jnp.asarray(statistics.products(), jnp.float32)
 
     def output_error(tables: Tables) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
+from mxlab.intervals import LEAST_CHUNKS
 from mxlab.results import rows as result_rows
 from mxlab.results.rows import sizes_in_play
 from mxlab.results.schema import run_settings
@@ -80,6 +81,9 @@ def summary(results: xr.Dataset) -> pd.DataFrame:
     if "format" in results.coords:
         return _comparison(results)
     rows = result_rows.table(results)
+    if results.attrs.get("numerics_version") == 1 and results.sizes.get("chunk", 0) < LEAST_CHUNKS:
+        # Release 0.1.0 stored errors from as few as two chunks.
+        rows[["kl_se", "ppl_se", "ppl_ratio_se"]] = math.nan
     sizes = sizes_in_play(rows)
     if baseline := result_rows.quantized_baseline(results):
         rows = rows.rename({result_rows.BASELINE: f"{result_rows.BASELINE} ({baseline})"})

@@ -1,5 +1,6 @@
 """What a search says of its plan: how it compares, and what can run it."""
 
+import contextlib
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -8,13 +9,16 @@ import pandas as pd
 from mxlab import files
 from mxlab.checkpoints.gguf_files import ROCM_TYPES
 from mxlab.errors import InputError
-from mxlab.exports import gguf_file, tensors
+from mxlab.exports import compressed_folder, gguf_file, tensors
 from mxlab.plans import llama_cpp
 from mxlab.plans.needs import needs
 from mxlab.plans.steps import Configuration, Step, width_at
 from mxlab.recipes.recipe import CACHE_SITES
 from mxlab.results.display import HEADINGS, figure, size_text
 from mxlab.tasks.bench import Bench
+
+# Below this, ggml's best types aren't in the catalogue.
+LEAST_STOCK_BITS = 4.4
 
 
 def comparison(
@@ -32,37 +36,42 @@ def comparison(
         lines += [f"  - {rival.label}: {described(rival)} ({rivals[rival]})" for rival in ranked]
         if rows["kl"][ranked[0].label] < rows["kl"][planned.label]:
             lines.append("The first of those has a lower KL than the plan.")
+    if "weight_bits" in sizes and rows["weight_bits"][planned.label] < LEAST_STOCK_BITS:
+        lines.append(
+            "llama-quantize also has IQ4_XS, Q3_K and Q2_K, which mxlab can't write. Score its file with --against."
+        )
     return lines
 
 
-def _fits_stock_gguf(bench: Bench, steps: Sequence[Step]) -> bool:
-    try:
-        types = [gguf_file.type_id(step.recipe, width_at(bench.architecture, step.slot)) for step in steps]
-    except InputError:
-        return False
-    return not set(types) & set(ROCM_TYPES)
+def _weight_target(bench: Bench, steps: Sequence[Step]) -> tuple[str, str] | None:
+    """A stock engine that runs these weights, and a name for their export."""
+    with contextlib.suppress(InputError):
+        types = {gguf_file.type_id(step.recipe, width_at(bench.architecture, step.slot)) for step in steps}
+        if not types & set(ROCM_TYPES):
+            return "llama.cpp", "model.gguf"
+    with contextlib.suppress(InputError):
+        by_tensor = tensors.by_tensor(bench.model, Configuration("", steps=tuple(steps)), "vLLM")
+        compressed_folder.checked_settings(bench.model, {name: step for name, step in by_tensor.items() if step})
+        return "vLLM", "model-folder"
+    return None
 
 
-def _export_command(bench: Bench) -> str:
+def _export_command(bench: Bench, engine: str, out: str) -> str:
     if bench.architecture.family not in tensors.FAMILIES:
-        return f"llama.cpp has these weights' types, but export doesn't cover {bench.architecture.family} models."
+        return f"{engine} has these weights' types, but export doesn't cover {bench.architecture.family} models."
     if bench.out is None:
-        return "llama.cpp runs these weights. Give out, so that the plan is saved for mxlab export."
+        return f"{engine} runs these weights. Give out, so that the plan is saved for mxlab export."
     words = ["mxlab", "export", "--model", bench.options.model, "--plan", str(bench.out / files.PLAN)]
     words += ["--define", bench.options.define] if bench.options.define else []
-    return f"Write the weights for llama.cpp with: {shlex.join([*words, '--out', 'model.gguf'])}"
+    return f"Write the weights for {engine} with: {shlex.join([*words, '--out', out])}"
 
 
 def engines(bench: Bench, planned: Configuration) -> list[str]:
     cache = [step for step in planned.steps if step.site in CACHE_SITES]
     weights = [step for step in planned.steps if step.site == "weights"]
-    lines, beyond_stock = [], []
-    if cache and (cache_type := llama_cpp.type_of(bench.architecture, cache)):
-        lines.append(f"The cache runs in {llama_cpp.flags(bench.architecture, cache_type)}.")
-    else:
-        beyond_stock += cache
-    if weights and _fits_stock_gguf(bench, weights):
-        lines.append(_export_command(bench))
-    else:
-        beyond_stock += weights
-    return [*lines, "No stock engine runs this plan.", *needs(beyond_stock)] if beyond_stock else lines
+    cache_type = llama_cpp.type_of(bench.architecture, cache) if cache else None
+    target = _weight_target(bench, weights) if weights else None
+    if (weights and not target) or (cache and not (cache_type and (not target or target[0] == "llama.cpp"))):
+        return ["No stock engine runs this plan.", *needs(planned.steps)]
+    lines = [f"The cache runs in {llama_cpp.flags(bench.architecture, cache_type)}."] if cache_type else []
+    return [*lines, _export_command(bench, *target)] if target else lines

@@ -130,7 +130,10 @@ class Bench:
         given = {site: recipe for site, recipe in recipes.items() if recipe != NONE or site == "head"}
         plan = Plan("", tuple(Rule(site, parse_recipe(recipe, site, self.formats)) for site, recipe in given.items()))
         tied = {"head": recipes["embedding"]} if self.architecture.tied and "embedding" in recipes else {}
-        return self._marked(Configuration(label_of(recipes), tied | dict(recipes), self.steps(plan), dict(recipes)))
+        label = label_of(recipes)
+        if tied and tied["head"] != NONE and recipes.get("head") == NONE:
+            label += " head=none"
+        return self._marked(Configuration(label, tied | dict(recipes), self.steps(plan), dict(recipes)))
 
     def plan(self, given: str | Plan) -> Plan:
         """A plan for this model, from a file or a preset's name."""

@@ -14,7 +14,7 @@ SIZE_COLUMNS = {"kv": "kv_bits", "weights": "weight_bits"}
 # A rival may be this much larger than the plan, in bits per value, so that rounding a budget can't shut it out.
 SLACK = 0.125
 NO_ENGINE = "no stock engine"
-_GGUF_TYPES = ("iq4_nl", "q4_k", "q4_1", "q5_0", "q5_k", "q5_1", "q6_k", "q8_0")
+_GGUF_TYPES = ("ggml_mxfp4", "iq4_nl", "q4_k", "q4_1", "q5_0", "q5_k", "q5_1", "q6_k", "q8_0")
 _ROTATED_FORMATS = ("turboquant2", "turboquant3", "turboquant4", "q4_0", "turboquant5", "q5_0", "int6", "int7", "q8_0")
 
 

@@ -36,6 +36,12 @@ def test_no_method_loses_to_plain_rounding(model, name):
 
 def test_nor_with_quantized_activations(model):
     ratios = kl_over_plain(model, "weights,activations", "int8", ["awq", "smooth", "wush=16"])
+    assert max(ratios.values()) < 1, ratios
+
+
+@pytest.mark.parametrize("peak", [1.5, 20])
+def test_nor_where_they_are_milder(tmp_path, peak):
+    ratios = kl_over_plain(massive.write_checkpoint(tmp_path, peak=peak), "weights", "q4_0", ["gptq", "awq", "smooth"])
     assert max(ratios.values()) <= 1 + 1e-6, ratios
 
 

@@ -103,7 +103,7 @@ def test_calibrated_steps_lower_kl_and_count_their_tables(tiny):
 
 def test_awq_protects_the_weights_of_large_inputs():
     x, weight = gaussian(500, 64) * np.where(np.arange(64) % 16, 1, 30), gaussian(48, 64, seed=1)
-    moments = tables.Moments(500, x.mean(0), np.abs(x).mean(0), (x**2).mean(0), np.abs(x).max(0))
+    moments = tables.Moments(500, x.mean(0), np.abs(x).mean(0), (x**2).mean(0), *[np.abs(x).max(0)] * 2)
     statistics = SimpleNamespace(moments=lambda: moments, products=lambda: x.T @ x / 500)
     gain = tables.weight_shaping(
         Shaping(awq=True, awq_format=parse_recipe("q4_0").format), statistics, [weight], 0

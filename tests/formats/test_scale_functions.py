@@ -14,6 +14,7 @@ from mxlab.recipes.parse import parse_recipe
 from tests.helpers import gaussian
 
 X = gaussian(6, 96)
+SETTINGS = types.SimpleNamespace(divisor=3)
 INT4 = {"element": "int4", "scale_type": "f32"}
 
 
@@ -27,8 +28,18 @@ def expected(divisor, block=32):
 def test_formats_defined_in_a_loop(options, block):
     for d in (2, 4, 8):
         mxlab.define_format(f"over{d}", **INT4, scale=lambda b: abs(b).max(-1) / d)  # noqa: B023
+        mxlab.define_format(f"mapped{d}", **INT4, scale=jax.vmap(lambda b: abs(b).max() / (d + 1)))  # noqa: B023
     for own in (2, 4, 8):
         np.testing.assert_allclose(mxlab.fake_quantize(X, f"over{own}{options}"), expected(own, block), rtol=1e-6)
+        np.testing.assert_allclose(mxlab.fake_quantize(X, f"mapped{own}{options}"), expected(own + 1, block), rtol=1e-6)
+
+
+def test_a_function_that_takes_only_whole_blocks_sees_no_padding():
+    mxlab.define_format("whole", **INT4, scale=lambda b: abs(b * np.ones(32)).mean(-1) / 2)
+    twice = np.tile(X[:, 32:48], 2)
+    np.testing.assert_array_equal(
+        mxlab.fake_quantize(X[:, :48], "whole")[:, 32:], mxlab.fake_quantize(twice, "whole")[:, :16]
+    )
 
 
 def test_constants_in_a_jitted_function_count_and_are_copied():
@@ -42,7 +53,7 @@ def test_constants_in_a_jitted_function_count_and_are_copied():
 
 
 def test_an_object_that_changes_later_is_harmless_or_refused():
-    settings = types.SimpleNamespace(divisor=5)
+    settings = type("Settings", (), {"divisor": 5})
     mxlab.define_format("held", **INT4, scale=lambda b: abs(b).max(-1) / settings.divisor)
     settings.divisor = 2
     np.testing.assert_allclose(jax.vmap(lambda x: mxlab.fake_quantize(x, "held"))(X), expected(5), rtol=1e-6)
@@ -75,6 +86,7 @@ def decorated(blocks: jax.Array) -> jax.Array:
     "function",
     [
         decorated,
+        jax.vmap(lambda b: abs(b).max() / SETTINGS.divisor),
         functools.partial(helper, power=4),
         *(lambda b: helper(b) / 3, lambda b, top=np.inf: helper(b).clip(0, top)),
     ],

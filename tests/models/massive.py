@@ -15,7 +15,7 @@ def hidden(folder):
     return mxlab.capture(folder, context=64, layers=0, tensors="mlp.hidden", quiet=True)["layers.0.mlp.hidden"][0]
 
 
-def write_checkpoint(folder, seed=0):
+def write_checkpoint(folder, seed=0, peak=PEAK):
     synthetic.write_checkpoint(folder, seed, intermediate_size=512, tie_word_embeddings=False)
     tokenizer = synthetic.byte_tokenizer()
     tokenizer.post_processor = TemplateProcessing("B $A", special_tokens=[("B", BOS)])
@@ -34,6 +34,6 @@ def write_checkpoint(folder, seed=0):
     up *= shrink
     down /= shrink
     gate[CHANNELS, 0] *= 10
-    up[CHANNELS, 0] *= PEAK / (10 * shrink * before[0, CHANNELS])
+    up[CHANNELS, 0] *= peak / (10 * shrink * before[0, CHANNELS])
     safetensors_files.write_file(file, tensors, {})
     return folder

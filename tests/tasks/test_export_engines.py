@@ -86,6 +86,7 @@ def test_a_tied_table_in_a_sweep_and_in_llama_cpp(tiny, llama_cpp, tmp_path, hea
     _, swept, exported = mxlab.table(results).itertuples()
     assert (exported.kl, exported.file_bytes) == pytest.approx((swept.kl, swept.file_bytes), rel=2e-3)
     assert swept.ppl == pytest.approx(llama_perplexity(llama_cpp, file, TEXT, context=128)[0], rel=2e-3)
+    assert swept.Index == " ".join(["embedding=q4_0", *map("=".join, head.items())])
     assert swept.head == head.get("head", "q4_0")
     assert ("output.weight" in gguf_files.open_gguf(file).tensors) == (swept.head != "q4_0")
 
@@ -213,3 +214,21 @@ def test_a_gguf_source_keeps_its_keys_and_its_other_tensors_to_the_byte(tiny, tm
         for file in (source, out)
     )
     assert before == after and set(open_model(out).quantized_as) == {"nvfp4", "q4_0", "q8_0"}
+
+
+def test_a_choice_of_bos_reaches_llama_cpp(tiny, llama_cpp, tmp_path):
+    folder = edited(tiny, tmp_path / "m", bos_token_id=9)
+    file = mxlab.export(folder, weights="bf16", bos=True, out=tmp_path / "m.gguf", quiet=True)
+    ours = mxlab.sweep(folder, k="none", bos=True, context=128, quiet=True)["ppl"].item()
+    assert ours == pytest.approx(llama_perplexity(llama_cpp, file, TEXT, context=128)[0], rel=1e-3)
+    with pytest.raises(mxlab.InputError, match="would ignore this choice of bos"):
+        mxlab.export(folder, weights="mxfp4", bos=True, out=tmp_path / "out")
+
+
+def test_what_a_file_cannot_keep_is_refused(tiny, tmp_path):
+    packed = mxlab.export(tiny, weights="mxfp4", out=tmp_path / "packed", quiet=True)
+    with pytest.raises(mxlab.InputError, match="can't carry over"):
+        mxlab.export(packed, embedding="q8_0", out=tmp_path / "m.gguf")
+    by_layer = [{"site": "v", "layers": i, "recipe": f"{name}:rotate=64"} for i, name in enumerate(("q4_0", "q8_0"))]
+    with pytest.raises(mxlab.InputError, match="can't store the step v="):
+        mxlab.export(tiny, plan=mxlab.plan("p", *by_layer), embedding="q8_0", out=tmp_path / "m.gguf")

@@ -102,7 +102,7 @@ def test_the_memory_check_knows_ulimit_v(tiny):
     script = f"""
 import resource, psutil, mxlab
 mxlab.sweep({str(tiny)!r}, k="none", context=16, chunks=1)
-resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 3 * 10**8,) * 2)
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 10**9,) * 2)
 try:
     mxlab.sweep({str(tiny)!r}, k="q8_0:block=4096")
 except mxlab.InputError as error:

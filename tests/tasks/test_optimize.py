@@ -6,8 +6,10 @@ import shutil
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import mxlab
+from mxlab import cli
 from mxlab.engine import terms
 from mxlab.models import synthetic
 from mxlab.plans import allocation
@@ -135,3 +137,11 @@ def test_a_plan_for_llama_cpp_exports(tiny, tmp_path):
 def test_refusals(tiny, options, message):
     with pytest.raises(mxlab.InputError, match=message):
         mxlab.optimize(tiny, **options, **RUN)
+
+
+@pytest.mark.parametrize("candidate", ["q4_0", "nvfp4:variant=compressed_tensors"])
+def test_the_printed_export_command_runs(tiny, tmp_path, monkeypatch, candidate):
+    monkeypatch.chdir(tmp_path)
+    advice = mxlab.optimize(tiny, weight_bits=4.6, candidates=candidate, out="a $plan", **RUN).attrs["needs"]
+    words = shlex.split(advice.rpartition(" with: mxlab ")[2])
+    assert CliRunner().invoke(cli.app, words, catch_exceptions=False).exit_code == 0 and (tmp_path / words[-1]).exists()
