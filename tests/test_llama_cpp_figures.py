@@ -11,12 +11,13 @@ from mxlab.options import DEFAULT_MODEL
 from tests.helpers import convert, llama_perplexity, run
 
 pytestmark = [pytest.mark.real, pytest.mark.all_figures]
+CALIBRATION_CHUNKS = 32
 
 
 def test_quantized_files_in_and_exports_out(shared, llama_cpp, llama_cpp_source, tmp_path):
     text, calibration = (shared / "corpus" / f"wiki.{part}.raw" for part in ("test", "valid.head"))
     (base,) = convert(llama_cpp_source, "f16", shutil.copytree(open_model(DEFAULT_MODEL).path, tmp_path / "model"))
-    files = {name: tmp_path / f"{number}.gguf" for number, name in enumerate(("plain", "imatrix"))}
+    files = {name: tmp_path / f"{number}.gguf" for number, name in enumerate(("plain", "imatrix", "iq4_xs"))}
     run(
         llama_cpp / "bin/llama-imatrix",
         "-m",
@@ -24,14 +25,15 @@ def test_quantized_files_in_and_exports_out(shared, llama_cpp, llama_cpp_source,
         "-f",
         calibration,
         "--chunks",
-        8,
+        CALIBRATION_CHUNKS,
         "-c",
         512,
         "-o",
         tmp_path / "i.gguf",
     )
     run(llama_cpp / "bin/llama-quantize", base, files["plain"], "q4_0")
-    run(llama_cpp / "bin/llama-quantize", "--imatrix", tmp_path / "i.gguf", base, files["imatrix"], "q4_0")
+    for name, kind in (("imatrix", "q4_0"), ("iq4_xs", "iq4_xs")):
+        run(llama_cpp / "bin/llama-quantize", "--imatrix", tmp_path / "i.gguf", base, files[name], kind)
 
     (tmp_path / "part.txt").write_text(part := text.read_text("utf-8")[:200_000], "utf-8")
     listed = run(
@@ -48,8 +50,9 @@ def test_quantized_files_in_and_exports_out(shared, llama_cpp, llama_cpp_source,
         listed[listed.index("[") : listed.index("]") + 1]
     )
 
-    for recipe in ("q4_0:imatrix:gptq", "mxfp4", "nvfp4"):
-        files[recipe] = mxlab.export(weights=recipe, embedding="q8_0", out=tmp_path / f"{len(files)}.gguf", quiet=True)
+    options = {"embedding": "q8_0", "calibration": calibration, "calibration_chunks": CALIBRATION_CHUNKS, "quiet": True}
+    for recipe in ("q4_0:imatrix:gptq", "iq4_nl:imatrix:gptq", "mxfp4", "nvfp4"):
+        files[recipe] = mxlab.export(weights=recipe, out=tmp_path / f"{len(files)}.gguf", **options)
     ours = mxlab.table(mxlab.sweep(text=text, against=list(files.values()), quiet=True))["ppl"].iloc[1:]
     saved = ("--kl-divergence-base", tmp_path / "logits")
     llama_perplexity(llama_cpp, base, text, *saved)

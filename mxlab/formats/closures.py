@@ -28,8 +28,12 @@ def _own(value: Any) -> types.FunctionType | None:
     return None
 
 
-def _is_wrapper(value: Any) -> bool:
-    return isinstance(value, types.FunctionType) and _own(inspect.unwrap(value)) is not None
+def _is_wrapper(value: Any, layers: int = 8) -> bool:
+    """A library's function, such as the one that vmap returns, that holds one of the user's in a cell."""
+    if not isinstance(value, types.FunctionType) or not layers:
+        return False
+    held = inspect.getclosurevars(value).nonlocals.values()
+    return any(_own(inner) or _is_wrapper(inner, layers - 1) for inner in held)
 
 
 def _is_record(value: Any) -> bool:
@@ -63,7 +67,6 @@ def frozen(value: Any, within: tuple[Any, ...] = ()) -> Any:
         twin = copy.copy(value)
         vars(twin).update(frozen(vars(value), (*within, value)))
         return twin
-    # A library's wrapper, such as vmap's, holds the user's function in a cell.
     function = _own(value) or (value if _is_wrapper(value) else None)
     if function is None or any(function is outer for outer in within):
         return value

@@ -37,8 +37,9 @@ def test_formats_defined_in_a_loop(options, block):
 def test_a_function_that_takes_only_whole_blocks_sees_no_padding():
     mxlab.define_format("whole", **INT4, scale=lambda b: abs(b * np.ones(32)).mean(-1) / 2)
     twice = np.tile(X[:, 32:48], 2)
-    np.testing.assert_array_equal(
-        mxlab.fake_quantize(X[:, :48], "whole")[:, 32:], mxlab.fake_quantize(twice, "whole")[:, :16]
+    # The two means are summed in different orders.
+    np.testing.assert_allclose(
+        mxlab.fake_quantize(X[:, :48], "whole")[:, 32:], mxlab.fake_quantize(twice, "whole")[:, :16], rtol=1e-6
     )
 
 
@@ -53,10 +54,10 @@ def test_constants_in_a_jitted_function_count_and_are_copied():
 
 
 def test_an_object_that_changes_later_is_harmless_or_refused():
-    settings = type("Settings", (), {"divisor": 5})
+    settings = type("Settings", (), {"divisor": 11})
     mxlab.define_format("held", **INT4, scale=lambda b: abs(b).max(-1) / settings.divisor)
     settings.divisor = 2
-    np.testing.assert_allclose(jax.vmap(lambda x: mxlab.fake_quantize(x, "held"))(X), expected(5), rtol=1e-6)
+    np.testing.assert_allclose(jax.vmap(lambda x: mxlab.fake_quantize(x, "held"))(X), expected(11), rtol=1e-6)
     with pytest.raises(mxlab.InputError, match="has changed since"):
         mxlab.fake_quantize(X, "held:block=16")
 
