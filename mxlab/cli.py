@@ -1,9 +1,11 @@
 """The command line. Each command imports its work late, so that help and listings don't wait for JAX."""
 
 import csv
+import ctypes
 import dataclasses
 import hashlib
 import inspect
+import platform
 import re
 import shutil
 import sys
@@ -36,9 +38,9 @@ def _with_options(kind: type[options.ModelOptions]) -> Callable[[Callable[..., N
 
     def register(command: Callable[..., None]) -> Callable[..., None]:
         parameters = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
-        for part in sorted(dataclasses.fields(kind), key=lambda part: part.name not in kind.__annotations__):
+        for part in sorted(dataclasses.fields(kind), key=lambda part: hasattr(options.RunOptions, part.name)):
             if part.metadata["kind"] != "object":
-                default = f"  [default: {part.default}]" * bool(part.default)
+                default = f"  [default: {part.default}]" if part.default else ""
                 name = part.name.replace("_", "-")
                 forms = f"--{name}/--no-{name}" if part.metadata["kind"] == "switch" else f"--{name}"
                 flag = typer.Option(forms, help=part.metadata["help"] + default, show_default=False)
@@ -80,7 +82,9 @@ def _show(results: Any, out: str | Path | None) -> None:
 
     table = display.summary(results)
     shown = table.head(SHOWN_ROWS) if out else table
-    print(display.as_text(shown) + f"\n… and {len(table) - len(shown)} more rows" * (len(table) > len(shown)))
+    print(display.as_text(shown))
+    if len(table) > len(shown):
+        print(f"… and {len(table) - len(shown)} more rows")
     if "proxy_spearman" in results:
         ranks = results["proxy_spearman"].to_series().dropna()
         print(
@@ -196,7 +200,16 @@ def check(
         raise InputError(f"this device disagrees with the CPU on {', '.join(failed)}")
 
 
+def reuse_freed_memory() -> None:
+    """glibc returns large freed buffers to the system at once, and faulting them in again costs a seventh of a pass."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for setting, size in {mmap_threshold: 2**25, trim_threshold: 2**28, top_pad: 2**26}.items():
+            ctypes.CDLL(None).mallopt(setting, size)
+
+
 def main() -> None:
+    reuse_freed_memory()
     try:
         app(prog_name="mxlab")
     except (InputError, OSError) as error:

@@ -15,15 +15,11 @@ AnyArray = Array | np.ndarray
 
 
 @jax.jit
-def _row_sums(x: Array, y: Array) -> Array:
-    return jnp.stack([(x * x).sum(-1), ((y - x) ** 2).sum(-1), jnp.where(jnp.isfinite(y), 0.0, 1.0).sum(-1)])
-
-
-def tally(x: Array, y: Array, losses: Array | None = None, count: int | None = None) -> np.ndarray:
-    """The sums named in TALLY, for x read back as y. Rows add up on the host, in float64."""
-    parts = _row_sums(x, y), np.full((2, 1), np.nan) if losses is None else losses
-    totals = [np.asarray(part).reshape(len(part), -1).sum(1, dtype=np.float64) for part in parts]
-    return np.concatenate([[x.size if count is None else count], *totals])
+def tally(x: Array, y: Array, losses: Array | None = None, count: int | None = None) -> Array:
+    """The sums named in TALLY, for x read back as y. Summing rows first keeps float32 accurate."""
+    sums = [term.sum(-1).sum() for term in (x * x, (y - x) ** 2, jnp.where(jnp.isfinite(y), 0.0, 1.0))]
+    lost = jnp.full(2, jnp.nan) if losses is None else losses.reshape(2, -1).sum(1, dtype=jnp.float32)
+    return jnp.stack([jnp.float32(x.size if count is None else count), *sums, *lost])
 
 
 def decibels(signal: Any, error: Any) -> Any:

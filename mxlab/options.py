@@ -12,9 +12,9 @@ from typing import Any, Self, SupportsFloat
 
 from mxlab import files
 from mxlab.errors import InputError, unknown
+from mxlab.sites import SITE
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
-SITES = ("k", "v", "q", "weights", "activations", "embedding", "head")
 METHODS = ("measure", "predict", "both", "frontier")
 MAX_SEED = 2**31 - 1
 DEFINE_HELP = "Formats of your own: a .toml file of [formats.NAME] tables, or a .py script to run."
@@ -136,16 +136,14 @@ class RunOptions(ModelOptions):
     out: str | None = option("text", None, "The folder for results, and for what a resumed run needs.")
 
 
+SiteOptions: Any = dataclasses.make_dataclass(
+    "SiteOptions", [(name, Words, _recipes(site.meaning)) for name, site in SITE.items()], frozen=True
+)
+
+
 @dataclass(frozen=True)
-class SweepOptions(RunOptions):
-    k: Words = _recipes("the cache's keys")
-    v: Words = _recipes("the cache's values")
+class SweepOptions(SiteOptions, RunOptions):
     kv: Words = _recipes("keys and values alike")
-    q: Words = _recipes("a round trip of the queries")
-    weights: Words = _recipes("the blocks' linear layers")
-    activations: Words = _recipes("those layers' inputs")
-    embedding: Words = _recipes("the token embedding, and a head tied to it unless --head is given")
-    head: Words = _recipes("the output layer")
     plan: tuple[Any, ...] = option("paths", (), "A plan file or a preset's name. May be repeated.")
     against: Words = option("paths", (), "A quantized checkpoint of the same model to score. May be repeated.")
     method: str = option("text", "measure", "measure, predict, both or frontier.", choices=METHODS)

@@ -12,7 +12,7 @@ import numpy as np
 from mxlab.checkpoints import gguf_files
 from mxlab.exports import gguf_keys
 from mxlab.options import RunOptions
-from mxlab.tasks.bench import Bench
+from mxlab.tasks.experiment import Experiment
 
 SMALL = {"context": 64, "chunks": 2, "calibration_chunks": 2, "quiet": True}
 
@@ -73,9 +73,9 @@ def assert_close(actual, expected, tolerance=1e-4):
     assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
 
 
-def bench_of(folder, **options):
-    """A bench on a few short chunks of the bundled text."""
-    return Bench(RunOptions.parse({"model": folder, **SMALL, **options}))
+def experiment_of(folder, **options):
+    """An experiment on a few short chunks of the bundled text."""
+    return Experiment(RunOptions.parse({"model": folder, **SMALL, **options}))
 
 
 def edited(folder, target, drop=(), **changes):

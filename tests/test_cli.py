@@ -59,7 +59,7 @@ def test_capture_then_compare(command, tiny, tmp_path):
 
 def test_check(command, monkeypatch):
     status, printed = command("check", "--formats", "mxfp4,q4_0")
-    assert status == 0 and printed.count("bit-exact") == 12 and "model: predicted KL" in printed
+    assert status == 0 and printed.count("bit-exact") == 10 and "model: predicted KL" in printed
     monkeypatch.setattr("mxlab.formats.exact.divide", lambda x, y: x * (1 / y))
     assert "disagrees with the CPU on division" in command("check", "--formats", "none")[0]
 

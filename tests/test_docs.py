@@ -1,19 +1,25 @@
 """The manual's examples run, with a small random model in place of any from the hub."""
 
 import ast
+import doctest
 import re
 import shlex
 
 import pytest
 from typer.testing import CliRunner
 
+import mxlab
 from mxlab import cli
 from mxlab.checkpoints import source
+from mxlab.recipes.roundings import ROUNDINGS
+from mxlab.recipes.steps import STEPS
+from mxlab.recipes.steps.matrices import BalanceByMatrix
 from tests import generated
+from tests.helpers import SMALL
 
 PAGES = [generated.ROOT / "README.md", *sorted((generated.ROOT / "docs").glob("*.md"))]
 # Each part may import those before it.
-LAYERS = "errors files strings bundle options formats recipes metrics intervals checkpoints models text plans"
+LAYERS = "errors files strings bundle sites options formats recipes metrics intervals checkpoints models text plans"
 LAYERS += " engine exports results plots tasks cli"
 
 
@@ -75,3 +81,11 @@ def test_imports_run_one_way():
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("mxlab"):
                 assert set(node.module.split(".")[1:2] or [name.name for name in node.names]) <= set(allowed), path
+
+
+@pytest.mark.parametrize("part", [*STEPS, BalanceByMatrix, *ROUNDINGS], ids=lambda part: part.__name__)
+def test_each_step_and_rounding_has_an_example_that_runs(part, tiny):
+    names = {"mxlab": mxlab, "model": tiny, "small": SMALL}
+    example = doctest.DocTestParser().get_doctest(part.__doc__, names, part.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed

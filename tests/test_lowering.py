@@ -4,13 +4,10 @@ import importlib
 import pkgutil
 
 import jax
-import numpy as np
 import pytest
 
 import mxlab
-from mxlab.formats import native
 from mxlab.formats.catalogue import CATALOGUE
-from mxlab.formats.grids import E2M1, E4M3
 from tests.helpers import SMALL, gaussian
 
 PLATFORMS = ("cuda", "tpu")
@@ -33,10 +30,6 @@ def test_formats_lower_without_the_casts_that_compilers_drop():
         both = jax.jit(lambda x, name=name: (mxlab.fake_quantize(x, name), mxlab.dequantize(mxlab.quantize(x, name))))
         text = lowered(both, gaussian(4, 256))
         assert not any(kind in text for kind in ("xbf16>", "xf16>", "xf8E", "xf4E", "xf64>")), name
-    for grid in (E2M1, E4M3):
-        assert "bitcast_convert" in lowered(
-            jax.jit(lambda codes, grid=grid: native.convert(grid, codes)), np.arange(16)
-        )
 
 
 def test_every_jitted_function_lowers_at_full_precision(family, tiny, tmp_path, monkeypatch):
@@ -70,7 +63,7 @@ def test_every_jitted_function_lowers_at_full_precision(family, tiny, tmp_path, 
     for name in ("gpt_oss", "qwen3_5"):
         mxlab.sweep(family(name)[1], k="q8_0", **SMALL)
     # These run only inside other jitted functions, and are lowered with them.
-    assert names - set(calls) == {"mxlab.recipes.gptq.compensated"}
+    assert names - set(calls) == {"mxlab.recipes.feedback.compensated"}
     for name, (function, arguments, options) in calls.items():
         products = [
             line for line in lowered(function, *arguments, **options).splitlines() if "stablehlo.dot_general" in line

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import mxlab
+from mxlab.engine import fitting
 from mxlab.engine.quantizers import Quantizers
 from mxlab.options import DEFAULT_MODEL
-from mxlab.recipes import tables
 
 pytestmark = pytest.mark.real
 # (relative in perplexity, relative in KL, absolute in KL)
@@ -97,7 +97,7 @@ def test_gpt2(shared, request, subtests):
 @pytest.mark.all_figures
 def test_an_nvfp4_cache_whose_tensor_scale_looks_ahead_as_the_reference_s_does(shared, subtests, monkeypatch):
     by_chunk = jax.vmap(lambda x: mxlab.fake_quantize(x, "nvfp4"))
-    monkeypatch.setattr(Quantizers, "flowing", lambda self, step, first, x, counted: (by_chunk(x), None))
+    monkeypatch.setattr(Quantizers, "flowing", lambda self, placed, first, x, counted: (by_chunk(x), None))
     cases = [({"kv": "nvfp4:tensor_scale=none"}, *NVFP4_CACHE, COARSE)]
     check(DEFAULT_MODEL, shared / "corpus" / "wiki.test.raw", 16.95245, cases, subtests)
 
@@ -106,8 +106,8 @@ def test_an_nvfp4_cache_whose_tensor_scale_looks_ahead_as_the_reference_s_does(s
 def test_an_nvfp4_cache_over_calibrated_tensor_scales(shared, monkeypatch):
     """Where a fixed scale falls within its octave moves the result, and the reference's falls anew in each chunk."""
     figures = []
-    for headroom in tables.HEADROOM * 2 ** (np.arange(4) / 4):
-        monkeypatch.setattr(tables, "HEADROOM", headroom)
+    for headroom in fitting.HEADROOM * 2 ** (np.arange(4) / 4):
+        monkeypatch.setattr(fitting, "HEADROOM", headroom)
         results = mxlab.sweep(text=shared / "corpus" / "wiki.test.raw", kv="nvfp4", quiet=True)
         figures.append(mxlab.table(results)[["ppl", "kl"]].iloc[-1])
     for ours, theirs, tolerance in zip(np.mean(figures, 0), NVFP4_CACHE, COARSE, strict=False):

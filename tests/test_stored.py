@@ -28,7 +28,7 @@ def test_results_open_whole(name):
 
 def test_a_plan_runs_from_its_saved_tables(monkeypatch):
     monkeypatch.delattr("mxlab.engine.calibration.Calibration._backward")
-    monkeypatch.delattr("mxlab.recipes.tables.cache_shaping")
+    monkeypatch.delattr("mxlab.engine.fitting.Fitter._fit")
     again = mxlab.sweep(STORED / "model", plan=STORED / "plan", **RUN)
     # Another CPU flips a few of the cache's roundings.
     assert again["kl"][-1] == pytest.approx(pd.read_csv(STORED / "plan" / "results.csv")["kl"].iloc[-1], rel=0.1)

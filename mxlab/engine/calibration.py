@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,8 +13,9 @@ from mxlab.engine import trace
 from mxlab.engine.setup import Setup
 from mxlab.errors import InputError
 from mxlab.models import decoder
-from mxlab.models.attention import Cache
-from mxlab.recipes.tables import Moments, Statistics
+from mxlab.plans.rules import OUTSIDE, Slot, input_of, width_at
+from mxlab.recipes.statistics import Moments, Statistics
+from mxlab.sites import HEAD_SITES
 from mxlab.text import token_hash
 
 # A chunk's first tokens are attention sinks, unlike the rest of a cache.
@@ -24,7 +24,6 @@ EXTREME_CHUNKS, EXTREME_TOKENS = 2, 64
 GRADIENT_CHUNKS = 8
 # A token is massive if its norm is this many times the median.
 MASSIVE = 16
-CACHED = ("k", "k_before", "v")
 
 
 @jax.jit
@@ -62,43 +61,35 @@ class _Gathering(decoder.Block):
         self.kinds, self.context = kinds, context
         self.sums: dict[str, dict[str, Any]] = {kind: defaultdict(float) for kind in kinds}
 
-    def _see(self, name: str, rows: Array, count: int, is_first: np.ndarray | None = None) -> None:
+    def _keep_extremes(self, name: str, rows: np.ndarray) -> None:
+        kept = self.sums["extremes"].get(name)
+        values = rows if kept is None else np.concatenate([kept, rows])
+        flat = values.reshape(len(values), -1)
+        sizes = np.abs(flat).max(1), np.linalg.norm(flat, axis=1)
+        self.sums["extremes"][name] = values[np.concatenate([np.argsort(size)[-EXTREME_TOKENS:] for size in sizes])]
+
+    def _add_moments(self, name: str, rows: Array, count: int, usual_peak: Any = 0) -> None:
+        sums, (*totals, peak) = self.sums["moments"], np.asarray(_channel_sums(rows), np.float64)
+        sums[f"{name}/count"] += count
+        sums[f"{name}/totals"] += np.array(totals)
+        sums[f"{name}/peak"] = np.maximum(sums[f"{name}/peak"], peak)
+        sums[f"{name}/usual peak"] = np.maximum(sums[f"{name}/usual peak"], np.asarray(usual_peak, np.float64))
+
+    def tap(self, site: str, name: str, x: Array, tokens: np.ndarray | None = None) -> Array:
+        name, rows = decoder.tensor_name(site, name), x.reshape(-1, *x.shape[-2 if site in HEAD_SITES else -1 :])
         if "extremes" in self.kinds:
-            values, kept = np.asarray(rows), self.sums["extremes"].get(name)
-            values = values if kept is None else np.concatenate([kept, values])
-            flat = values.reshape(len(values), -1)
-            sizes = np.abs(flat).max(1), np.linalg.norm(flat, axis=1)
-            self.sums["extremes"][name] = values[np.concatenate([np.argsort(size)[-EXTREME_TOKENS:] for size in sizes])]
-        if name == "q" or "extremes" in self.kinds:
-            return
-        rows, usual_peak = (rows, 0) if is_first is None else _tempered(rows, count, is_first)
-        if "moments" in self.kinds:
-            sums, (*totals, peak) = self.sums["moments"], np.asarray(_channel_sums(rows), np.float64)
-            sums[f"{name}/count"] += count
-            sums[f"{name}/usual peak"] = np.maximum(sums[f"{name}/usual peak"], np.asarray(usual_peak, np.float64))
-            sums[f"{name}/totals"] += np.array(totals)
-            sums[f"{name}/peak"] = np.maximum(sums[f"{name}/peak"], peak)
-            if name in CACHED:
-                sums[name] += np.asarray(_outer(rows), np.float64)
-        if "products" in self.kinds and name not in CACHED:
-            self.sums["products"][name] += np.asarray(_outer(rows))
-
-    def project(self, group: str, x: Array, tokens: np.ndarray | None = None) -> list[Array]:
-        rows = x.reshape(-1, x.shape[-1])
-        places = np.arange(len(rows)) if tokens is None else np.resize(tokens, len(rows))
-        self._see(group, rows, len(rows if tokens is None else tokens), places % self.context == 0)
-        return super().project(group, x, tokens)
-
-    def store(self, k: Array, v: Array) -> Cache:
-        cache = super().store(k, v)
-        for name, x in zip(CACHED, (cache.k, k, v), strict=True):
-            rows = x.reshape(-1, *x.shape[2:]) if "extremes" in self.kinds else _cache_rows(x)
-            self._see(name, rows, len(rows))
-        return cache
-
-    def attend(self, q: Array, cache: Cache) -> Array:
-        self._see("q", q.reshape(-1, *q.shape[2:]), 0)
-        return super().attend(q, cache)
+            self._keep_extremes(name, np.asarray(rows))
+        elif site not in HEAD_SITES:
+            places = np.arange(len(rows)) if tokens is None else tokens
+            rows, usual_peak = _tempered(rows, len(places), np.resize(places, len(rows)) % self.context == 0)
+            if "moments" in self.kinds:
+                self._add_moments(name, rows, len(places), usual_peak)
+            if "products" in self.kinds:
+                self.sums["products"][name] += np.asarray(_outer(rows))
+        elif "moments" in self.kinds:
+            self._add_moments(name, rows := _cache_rows(x), len(rows))
+            self.sums["moments"][name] += np.asarray(_outer(rows), np.float64)
+        return x
 
 
 class Calibration:
@@ -142,12 +133,12 @@ class Calibration:
         sums: dict[int, dict[str, Any]] = {layer: defaultdict(float) for layer in self.layers}
         with setup.working("calibrating gradients", len(setup.batches(chunks)) * trace.passes(setup)) as bar:
             for first, batch in setup.batches(chunks):
-                for layer in trace.traces(setup, batch, jax.random.key(first), (), bar.update)[1]:
-                    for k, v in zip(layer.gradients.get("k", ()), layer.gradients.get("v", ()), strict=True):
-                        for name, gradient in zip(CACHED, (k, layer.block.rope(k, inverse=True), v), strict=True):
-                            sums[layer.block.index][name] += (
-                                np.asarray(_outer(_cache_rows(gradient)), np.float64) / chunks.size
-                            )
+                for layer in trace.traces(setup, batch, jax.random.key(first), HEAD_SITES, bar.update)[1]:
+                    gradients = {site: layer.gradients.get(site, []) for site in HEAD_SITES}
+                    gradients["k_before_rope"] = [layer.block.rope(k, inverse=True) for k in gradients["k"]]
+                    for name, gradient in ((name, own) for name, draws in gradients.items() for own in draws):
+                        products = np.asarray(_outer(_cache_rows(gradient)), np.float64)
+                        sums[layer.block.index][name] += products / chunks.size
         for index, piece in sums.items():
             setup.store.put(self._key("gradients", index), piece)
 
@@ -161,14 +152,23 @@ class Calibration:
         return list(piece.values())
 
 
-@dataclass(frozen=True)
 class SiteStatistics(Statistics):
-    """An expert that saw no calibration token counts as having white input."""
+    """For the tables of one slot. An expert that saw no calibration token counts as having white input."""
 
-    calibration: Calibration
-    layer: int
-    name: str
-    width: int
+    def __init__(self, calibration: Calibration, slot: Slot, before_rope: bool = False) -> None:
+        self.calibration, self.model, self.site, self.layer = (
+            calibration,
+            calibration.setup.model,
+            slot.site,
+            slot.layer,
+        )
+        name = decoder.BEFORE_ROPE if before_rope else input_of(self.model.architecture, slot)
+        self.name, self.width = decoder.tensor_name(slot.site, name), width_at(self.model.architecture, slot)
+        self.place = self.name if slot.layer == OUTSIDE else f"layers.{slot.layer}.{self.name}"
+
+    def weights(self) -> list[Array]:
+        names = self.model.architecture.linears(self.layer)[self.name]
+        return [self.model.load(f"layers.{self.layer}.{name}.weight") for name in names]
 
     def moments(self) -> Moments:
         names = (f"{self.name}/{name}" for name in ("count", "totals", "peak", "usual peak"))
@@ -177,7 +177,7 @@ class SiteStatistics(Statistics):
         return Moments(count, totals[0] / count, totals[1] / count, totals[2] / count, peak, usual_peak)
 
     def products(self) -> np.ndarray:
-        found = self.calibration.read("moments" if self.name in CACHED else "products", self.layer, self.name)
+        found = self.calibration.read("moments" if self.site in HEAD_SITES else "products", self.layer, self.name)
         return found[0] / found[0].dtype.type(self.moments().tokens) if found else np.eye(self.width, dtype=np.float32)
 
     def gradient_products(self) -> np.ndarray:
@@ -187,6 +187,6 @@ class SiteStatistics(Statistics):
         if ".experts." not in self.name:
             return self.calibration.read("extremes", self.layer, self.name)[0]
         # Few tokens reach any one expert, so a layer's experts share a range.
-        groups = self.calibration.setup.model.architecture.linears(self.layer)
+        groups = self.model.architecture.linears(self.layer)
         peers = [name for name in groups if ".experts." in name and name.endswith(self.name.rpartition(".")[2])]
         return np.concatenate([rows[0] for n in peers if (rows := self.calibration.read("extremes", self.layer, n))])

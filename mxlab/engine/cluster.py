@@ -58,12 +58,12 @@ class _Order:
         with _ONE_AT_A_TIME:
             measurer = _measurer(*self.settings)
             for calibrated in self.calibrations:
-                measurer.quantizers.add(calibrated)
+                measurer.quantizers.fitter.add(calibrated)
             own = [
                 replace(c, checkpoint=other and _opened(other))
                 for c, other in zip(job.configurations, checkpoints, strict=True)
             ]
-            measurer.quantizers.calibrate(step for configuration in own for step in configuration.steps)
+            measurer.quantizers.fitter.calibrate(placed for configuration in own for placed in configuration.placements)
             with measurer.setup.working("", 0):
                 return self.device_kind(), measurer.run(job._replace(configurations=own))
 
@@ -104,7 +104,7 @@ class Cluster:
 
         # As a task, and not scattered data, the order survives the loss of any worker.
         shared = self.client.submit(
-            functools.partial(_Order, self.settings, measurer.quantizers.calibrated), pure=False
+            functools.partial(_Order, self.settings, measurer.quantizers.fitter.calibrated), pure=False
         )
         futures = {}
         for number, job in enumerate(jobs):

@@ -16,14 +16,16 @@ from mxlab.engine.store import Piece
 from mxlab.models import decoder
 from mxlab.models.decoder import State
 from mxlab.models.model import RESIDENT_BYTES, Resident
-from mxlab.options import SITES
+from mxlab.plans.placements import BASELINE, Configuration
 from mxlab.plans.rules import OUTSIDE
-from mxlab.plans.steps import BASELINE, Configuration
+from mxlab.sites import SITES, WEIGHT_SITES
 from mxlab.text import token_hash
 
 # A model that stays in memory gains little from large groups, and a killed run loses at most one group.
 GROUP_SIZES = {"resident": 4, "streamed": 8}
 BASELINE_STATE_BYTES = 2**29
+# Sums that stay on the device until a job ends: the configurations, array and place that each belongs to.
+Sums = list[tuple[list[Configuration], str, tuple[int, ...], Array]]
 
 
 class Job(NamedTuple):
@@ -81,7 +83,7 @@ class Measurer:
         size = GROUP_SIZES["resident" if resident else "streamed"]
 
         def likeness(configuration: Configuration) -> tuple[Any, ...]:
-            weights = [step.key for step in configuration.steps if step.site == "weights"]
+            weights = [placed.key for placed in configuration.placements if placed.site == "weights"]
             return _departure(configuration, self.layers), weights
 
         jobs = []
@@ -100,7 +102,7 @@ class Measurer:
     def cost(self, jobs: Sequence[Job], with_baseline: bool = True) -> int:
         """The progress that the jobs make."""
         own = sum(self.layers + 1 - max(_departure(c, self.layers), 0) for job in jobs for c in job.configurations)
-        return own + with_baseline * self.layers * len({job.first_chunk for job in jobs})
+        return own + self.layers * len({job.first_chunk for job in jobs}) if with_baseline else own
 
     def _run_baseline(self, job: Job, advance: Callable[[int], Any]) -> _Baseline:
         if self._baseline is None or self._baseline.chunks_hash != token_hash(job.chunks):
@@ -116,37 +118,36 @@ class Measurer:
             self._baseline = _Baseline(token_hash(job.chunks), head.scored_hidden(self.model, state.hidden), states)
         return self._baseline
 
-    def _embedded(self, configuration: Configuration, chunks: np.ndarray, tallies: np.ndarray) -> State:
-        step = configuration.outside("embedding")
+    def _embedded(self, members: list[Configuration], chunks: np.ndarray, sums: Sums) -> State:
+        placed = members[0].outside("embedding")
 
         def quantized_rows(used: np.ndarray) -> np.ndarray:
-            assert step
+            assert placed
             rows = []
             for start, stop in decoder.vocabulary_slices(self.model):
-                values, tally = self.quantizers.table_slice(step, start, stop)
-                tallies[0, SITES.index("embedding")] += tally
+                values, tally = self.quantizers.vocabulary(placed, start, stop)
+                sums.append((members, "tallies", (0, SITES.index("embedding")), tally))
                 rows.append(np.asarray(values)[used[(used >= start) & (used < stop)] - start])
             return np.concatenate(rows)
 
-        return self.setup.spread(
-            decoder.embed(configuration.checkpoint or self.model, chunks, quantized_rows if step else None)
-        )
+        model = members[0].checkpoint or self.model
+        return self.setup.spread(decoder.embed(model, chunks, quantized_rows if placed else None))
 
-    def _head_rows(self, configuration: Configuration, tallies: np.ndarray) -> Callable[[int, int], Array] | None:
-        step, dtype = configuration.outside("head"), "float32" if configuration.float32 else self.setup.dtype
-        if step is None:
+    def _head_rows(self, configuration: Configuration, sums: Sums) -> Callable[[int, int], Array] | None:
+        placed, dtype = configuration.outside("head"), "float32" if configuration.float32 else self.setup.dtype
+        if placed is None:
             is_plain = configuration.checkpoint is None and not configuration.float32
             return None if is_plain else head.plain_rows(configuration.checkpoint or self.model, dtype)
 
         def rows(start: int, stop: int) -> Array:
-            values, tally = self.quantizers.table_slice(step, start, stop)
-            tallies[-1, SITES.index("head")] += tally
+            values, tally = self.quantizers.vocabulary(placed, start, stop)
+            sums.append(([configuration], "tallies", (-1, SITES.index("head")), tally))
             return values.astype(dtype)
 
         return rows
 
     def _last_states(
-        self, job: Job, baseline: _Baseline, pieces: dict[Configuration, Piece], advance: Callable[[int], Any]
+        self, job: Job, baseline: _Baseline, sums: Sums, advance: Callable[[int], Any]
     ) -> list[tuple[State, list[Configuration]]]:
         tracks: list[tuple[State, list[Configuration]]] = []
         joining: dict[int, list[Configuration]] = {}
@@ -156,10 +157,7 @@ class Measurer:
             if departure < self.layers:
                 joining.setdefault(start, []).append(configuration)
         for members in _split(joining.get(OUTSIDE, []), OUTSIDE):
-            tallies = np.zeros_like(pieces[members[0]]["tallies"])
-            tracks.append((self._embedded(members[0], job.chunks, tallies), members))
-            for member in members:
-                pieces[member]["tallies"] += tallies
+            tracks.append((self._embedded(members, job.chunks, sums), members))
         for layer in range(self.layers):
             if tracks or layer in joining:
                 self.model.read_ahead(layer + 1)
@@ -170,10 +168,9 @@ class Measurer:
                 state, members = pending.pop(0)
                 block = QuantizedBlock(self.quantizers, members[0], layer, job.first_chunk)
                 tracks.append((jax.block_until_ready(block(state)), members))
-                for member in members:
-                    pieces[member]["attention"][layer] = block.attention_errors
-                    for site, tally in block.tallies.items():
-                        pieces[member]["tallies"][layer, SITES.index(site)] = tally
+                sums += [(members, "tallies", (layer, SITES.index(site)), tally) for site, tally in block.tallies]
+                if block.attention_errors is not None:
+                    sums.append((members, "attention", (layer,), block.attention_errors))
                 advance(sum(_departure(member, self.layers) <= layer for member in members))
         return tracks
 
@@ -188,15 +185,16 @@ class Measurer:
             for c in job.configurations
         }
         hiddens: dict[Configuration, Array] = {}
-        for state, members in self._last_states(job, baseline, pieces, advance):
+        sums: Sums = []
+        for state, members in self._last_states(job, baseline, sums, advance):
             hiddens |= dict.fromkeys(members, head.scored_hidden(members[0].checkpoint or self.model, state.hidden))
         plain = head.Output(baseline.hidden, head.plain_rows(self.model, self.setup.dtype))
         changed = [configuration for configuration in job.configurations if configuration.key != BASELINE.key]
-        outputs = [
-            head.Output(hiddens.get(c, plain.hidden), self._head_rows(c, pieces[c]["tallies"]) or plain.rows)
-            for c in changed
-        ]
+        outputs = [head.Output(hiddens.get(c, plain.hidden), self._head_rows(c, sums) or plain.rows) for c in changed]
         reference, *others = head.summaries(self.model, job.chunks, [plain, *outputs])
+        for members, name, place, values in sums:
+            for member in members:
+                pieces[member][name][place] += np.asarray(values)
         summaries = dict(zip(changed, others, strict=True))
         for configuration, piece in pieces.items():
             scores = metrics.merged(reference, summaries.get(configuration, reference))
@@ -216,7 +214,9 @@ class Measurer:
         """
         jobs = self.jobs(configurations, chunks)
         if runner is None:
-            self.quantizers.calibrate(step for job in jobs for c in job.configurations for step in c.steps)
+            self.quantizers.fitter.calibrate(
+                placed for job in jobs for c in job.configurations for placed in c.placements
+            )
         with self.setup.working("measuring", self.cost(jobs, runner is None)) as bar:
             for job, pieces in (runner or Measurer._run_here)(self, jobs, bar.update):
                 for configuration, piece in zip(job.configurations, pieces, strict=True):
@@ -228,7 +228,7 @@ class Measurer:
         whole = {name: np.concatenate([part[name] for part in parts]) for name in metrics.TokenScores._fields}
         tallies = np.array([part["tallies"] for part in parts])
         # Each batch meets the same weights, so they count once.
-        for site in ("weights", "embedding", "head"):
+        for site in WEIGHT_SITES:
             own = tallies[:, :, SITES.index(site)]
             own[:] = np.where((np.arange(len(own))[:, None] == own[..., 0].argmax(0))[..., None], own, 0)
         return whole | {"tallies": tallies.sum(0), "attention": sum(part["attention"] for part in parts)}

@@ -12,10 +12,9 @@ from mxlab.models.attention import TILE
 from mxlab.models.decoder import VOCABULARY_SLICE
 from mxlab.models.model import RESIDENT_BYTES
 from mxlab.plans import sizes
-from mxlab.plans.rules import slots
-from mxlab.plans.steps import Step, width_at
-from mxlab.recipes import tables
-from mxlab.recipes.recipe import TOKEN_SITES
+from mxlab.plans.placements import Placement
+from mxlab.plans.rules import heads_at, slots, width_at
+from mxlab.sites import TOKEN_SITES
 
 GB = 1e9
 CODEC_COPIES = 5
@@ -38,8 +37,8 @@ def _trace_values(setup: Setup, index: int, sites: Collection[str]) -> float:
         _input_and_output_widths(setup, index),
         setup.model.architecture.layers[index].attention,
     )
-    values = inputs * bool({"weights", "activations"} & set(sites))
-    values += trace.DRAWS * (outputs * ("weights" in sites) + inputs * ("activations" in sites))
+    values = inputs if {"weights", "activations"} & set(sites) else 0
+    values += trace.DRAWS * ((outputs if "weights" in sites else 0) + (inputs if "activations" in sites else 0))
     if attention:
         per_query_head, per_cache_head = 1 + trace.DRAWS * (1 + ("q" in sites)), 3 + 2 * trace.DRAWS
         values += attention.head_size * (attention.heads * per_query_head + attention.kv_heads * per_cache_head)
@@ -68,27 +67,29 @@ def needed_bytes(setup: Setup, shape: tuple[int, ...], traced: Collection[str] |
     return 4 * values + min(4 * setup.model.parameters, RESIDENT_BYTES)
 
 
-def _calibration_bytes(setup: Setup, steps: Iterable[Step]) -> float:
+def _calibration_bytes(setup: Setup, placements: Iterable[Placement]) -> float:
     """What the widest input's second moments take while they are factored."""
-    kinds = {(step.site, step.recipe) for step in steps if step.calibration}
-    if not any("products" in tables.needs(recipe, site) for site, recipe in kinds):
+    kinds = {(placed.site, placed.recipe) for placed in placements if placed.calibration}
+    if not any("products" in recipe.needs(site) for site, recipe in kinds):
         return 0
     architecture = setup.model.architecture
     return 32 * max(width_at(architecture, slot) for slot in slots(architecture, "activations")) ** 2
 
 
-def _padding_bytes(setup: Setup, shape: tuple[int, ...], steps: Iterable[Step]) -> float:
+def _padding_bytes(setup: Setup, shape: tuple[int, ...], placements: Iterable[Placement]) -> float:
     """What the most padded tensor adds while it is encoded. Padding past the limit is refused."""
     architecture, (chunks, context), most = setup.model.architecture, shape, 0
     chunks = min(chunks, setup.batch_chunks(context))
     for slot, recipe in {
-        (s.slot, s.recipe) for s in steps if sizes.is_padded(architecture, s.slot, s.recipe) or s.recipe.along_tokens
+        (s.slot, s.recipe)
+        for s in placements
+        if sizes.is_padded(architecture, s.slot, s.recipe) or s.recipe.layout.along_tokens
     }:
         geometry = sizes.geometry_at(architecture, slot, recipe)
         if slot.site in TOKEN_SITES:
-            rows, width = chunks * sizes.heads_at(architecture, slot), width_at(architecture, slot)
+            rows, width = chunks * heads_at(architecture, slot), width_at(architecture, slot)
             geometry = Geometry(
-                recipe.format, (rows, width, context) if recipe.along_tokens else (rows * context, width)
+                recipe.format, (rows, width, context) if recipe.layout.along_tokens else (rows * context, width)
             )
         elif not slot.name:
             geometry = Geometry(recipe.format, (min(geometry.shape[0], VOCABULARY_SLICE), geometry.shape[1]))
@@ -100,9 +101,9 @@ def _padding_bytes(setup: Setup, shape: tuple[int, ...], steps: Iterable[Step]) 
     return 4 * CODEC_COPIES * most
 
 
-def step_bytes(setup: Setup, shape: tuple[int, ...], steps: Collection[Step]) -> float:
-    """What these steps need beyond a plain pass."""
-    return _calibration_bytes(setup, steps) + _padding_bytes(setup, shape, steps)
+def extra_bytes(setup: Setup, shape: tuple[int, ...], placements: Collection[Placement]) -> float:
+    """What these placements need beyond a plain pass."""
+    return _calibration_bytes(setup, placements) + _padding_bytes(setup, shape, placements)
 
 
 def require(setup: Setup, needed: float, advice: str) -> None:

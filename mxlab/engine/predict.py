@@ -1,4 +1,4 @@
-"""Predicting KL: each distinct step is scored once, and a configuration adds up its steps' terms."""
+"""Predicting KL: each distinct placement is scored once, and a configuration adds up their terms."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -12,10 +12,9 @@ from mxlab.engine import trace
 from mxlab.engine.quantizers import Quantizers
 from mxlab.engine.store import Piece
 from mxlab.engine.terms import Scorer
-from mxlab.plans.steps import Step
+from mxlab.plans.placements import Placement
 from mxlab.text import scored_positions, token_hash
 
-PREDICTED_SITES = ("k", "v", "q", "weights", "activations")
 QUANTIZERS_IN_A_PASS = 100
 
 
@@ -52,65 +51,72 @@ class Predictor:
         return self.setup.key("predicted", first, token_hash(batch), batch.shape, self.seed, *parts)
 
     def _batch_terms(
-        self, first: int, batch: np.ndarray, steps: list[Step], proxies: bool, advance: Callable[[int], object]
-    ) -> dict[Step, Piece]:
-        captured = self.held.get(first) or self._capture(first, batch, {step.site for step in steps}, advance)
+        self,
+        first: int,
+        batch: np.ndarray,
+        placements: list[Placement],
+        proxies: bool,
+        advance: Callable[[int], object],
+    ) -> dict[Placement, Piece]:
+        captured = self.held.get(first) or self._capture(first, batch, {placed.site for placed in placements}, advance)
         self.setup.store.put(self._key(first, batch), {"loss": captured.scores.loss.reshape(len(batch), -1)})
         by_layer = defaultdict(list)
-        for step in sorted(steps, key=lambda step: step[:3]):
-            by_layer[step.layer].append(step)
-        terms: dict[Step, Piece] = {}
-        for layer in captured.traces if steps else ():
+        for placed in sorted(placements, key=lambda placed: placed.slot):
+            by_layer[placed.layer].append(placed)
+        terms: dict[Placement, Piece] = {}
+        for layer in captured.traces if placements else ():
             scorer = Scorer(self.quantizers, layer, first)
-            terms |= {step: scorer.term(step, proxies) for step in by_layer.pop(layer.block.index, ())}
+            terms |= {placed: scorer.term(placed, proxies) for placed in by_layer.pop(layer.block.index, ())}
             del scorer, layer
             if not by_layer:
                 break
         return terms
 
-    def _batches(self, steps: Iterable[Step], proxies: bool) -> Iterator[dict[Step, Piece]]:
+    def _batches(self, placements: Iterable[Placement], proxies: bool) -> Iterator[dict[Placement, Piece]]:
         """Each batch's terms. The store has a piece per site and recipe."""
         families = defaultdict(list)
-        for step in sorted(set(steps), key=lambda step: step.key):
-            families[step.site, step.recipe].append(step)
+        for placed in sorted(set(placements), key=lambda placed: placed.key):
+            families[placed.site, placed.recipe].append(placed)
         store, batches = self.setup.store, self.setup.batches(self.chunks)
         keys = [
-            {self._key(*batch, proxies, [step.key for step in family]): family for family in families.values()}
+            {self._key(*batch, proxies, [placed.key for placed in family]): family for family in families.values()}
             for batch in batches
         ]
         unfinished = [
             not all(map(store.has, [self._key(*batch), *own])) for batch, own in zip(batches, keys, strict=True)
         ]
         if any(unfinished):
-            self.quantizers.calibrate(step for family in families.values() for step in family)
+            self.quantizers.fitter.calibrate(placed for family in families.values() for placed in family)
         with self.setup.working("predicting", 0 if self.held else sum(unfinished) * trace.passes(self.setup)) as bar:
             for (first, batch), own in zip(batches, keys, strict=True):
                 found = {key: store.get(key) for key in own}
-                missing = [step for key, family in own.items() if found[key] is None for step in family]
+                missing = [placed for key, family in own.items() if found[key] is None for placed in family]
                 if missing or store.get(self._key(first, batch)) is None:
-                    done, fresh = bar.n, dict[Step, Piece]()
-                    for steps in _in_passes(missing):
-                        fresh |= self._batch_terms(first, batch, steps, proxies, bar.update)
+                    done, fresh = bar.n, dict[Placement, Piece]()
+                    for placements in _in_passes(missing):
+                        fresh |= self._batch_terms(first, batch, placements, proxies, bar.update)
                     bar.update(done + trace.passes(self.setup) - bar.n)
                     for key in (key for key in own if found[key] is None):
-                        found[key] = _flattened([fresh[step] for step in own[key]])
+                        found[key] = _flattened([fresh[placed] for placed in own[key]])
                         store.put(key, found[key] or {})
-                yield {step: term for key, family in own.items() for step, term in _terms_of(family, found[key] or {})}
+                yield {
+                    placed: term for key, family in own.items() for placed, term in _terms_of(family, found[key] or {})
+                }
 
-    def terms(self, steps: Iterable[Step], proxies: bool = False) -> dict[Step, Piece]:
-        """Each step's term over all batches, in nats per scored token."""
-        whole: dict[Step, Piece] = {}
-        for terms in self._batches(steps, proxies):
-            for step, term in terms.items():
-                sums = whole.setdefault(step, {})
+    def terms(self, placements: Iterable[Placement], proxies: bool = False) -> dict[Placement, Piece]:
+        """Each placement's term over all batches, in nats per scored token."""
+        whole: dict[Placement, Piece] = {}
+        for terms in self._batches(placements, proxies):
+            for placed, term in terms.items():
+                sums = whole.setdefault(placed, {})
                 for name, values in term.items():
                     joined = name == "by_chunk" and name in sums
                     sums[name] = np.concatenate([sums[name], values], -1) if joined else sums.get(name, 0) + values
         each = 2.0 * self.scored
         divisors = {"by_chunk": each, "proxies": len(self.setup.batches(self.chunks))}
         return {
-            step: {name: values / divisors.get(name, each * len(self.chunks)) for name, values in term.items()}
-            for step, term in whole.items()
+            placed: {name: values / divisors.get(name, each * len(self.chunks)) for name, values in term.items()}
+            for placed, term in whole.items()
         }
 
     def baseline_loss(self) -> np.ndarray:
@@ -119,13 +125,13 @@ class Predictor:
         return np.concatenate([piece["loss"] for piece in pieces])
 
 
-def _in_passes(steps: list[Step]) -> list[list[Step]]:
+def _in_passes(placements: list[Placement]) -> list[list[Placement]]:
     """Each layer meets all of a pass's quantizers, so they must be few enough to stay compiled."""
     kinds: dict[object, int] = {}
-    passes: dict[int, list[Step]] = defaultdict(list)
-    for step in steps:
-        kind = step.recipe.format, step.recipe.shaping.basis
-        passes[kinds.setdefault(kind, len(kinds)) // QUANTIZERS_IN_A_PASS].append(step)
+    passes: dict[int, list[Placement]] = defaultdict(list)
+    for placed in placements:
+        kind = placed.recipe.format, placed.recipe.steps
+        passes[kinds.setdefault(kind, len(kinds)) // QUANTIZERS_IN_A_PASS].append(placed)
     return list(passes.values()) or [[]]
 
 
@@ -139,7 +145,7 @@ def _flattened(terms: Sequence[Piece]) -> Piece:
     return piece
 
 
-def _terms_of(family: Sequence[Step], piece: Piece) -> Iterator[tuple[Step, Piece]]:
+def _terms_of(family: Sequence[Placement], piece: Piece) -> Iterator[tuple[Placement, Piece]]:
     terms: list[Piece] = [{} for _ in family]
     for name in (name for name in piece if f"{name} shapes" in piece):
         shapes = piece[f"{name} shapes"]

@@ -1,8 +1,9 @@
-"""A layer with a configuration's steps in place, keeping count of their errors."""
+"""A layer under a configuration's recipes, keeping count of their errors."""
 
-from collections import defaultdict
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -10,72 +11,71 @@ from mxlab import metrics
 from mxlab.engine.quantizers import Quantizers
 from mxlab.models import attention
 from mxlab.models.attention import Cache, Kept
-from mxlab.models.decoder import Block
-from mxlab.plans.steps import Configuration
+from mxlab.models.decoder import BEFORE_ROPE, Block
+from mxlab.plans.placements import Configuration
 from mxlab.recipes.recipe import Recipe
+from mxlab.sites import HEAD_SITES
 from mxlab.text import scored_positions
 
 
 def kept(recipe: Recipe, values: Array) -> Kept | None:
     """The selector for a cache that some queries see unquantized."""
+    layout = recipe.layout
     return (
-        Kept(values, recipe.sink, recipe.recent, recipe.token_group) if recipe.recent or recipe.along_tokens else None
+        Kept(values, layout.sink, layout.recent, recipe.token_group) if layout.recent or layout.along_tokens else None
     )
 
 
-def attention_errors(
-    settings: tuple[Any, ...], exact: tuple[Array, Cache], quantized: tuple[Array, Cache]
-) -> np.ndarray:
+def attention_errors(settings: tuple[Any, ...], exact: tuple[Array, Cache], quantized: tuple[Array, Cache]) -> Array:
     """Over the first chunk's scored queries: their count, attention KL, and the output's squared error and square."""
     first = [(q[:1], cache.map(lambda x: x[:1])) for q, cache in (exact, quantized)]
-    terms = np.asarray(attention.divergence(*settings, *first), np.float64)[0]
-    terms = terms[scored_positions(len(terms))].reshape(-1, 3)
-    return np.array([len(terms), *terms.sum(0)])
+    return _scored_sums(attention.divergence(*settings, *first))
+
+
+@jax.jit
+def _scored_sums(terms: Array) -> Array:
+    scored = terms[0, scored_positions(terms.shape[1])].reshape(-1, 3)
+    return jnp.append(len(scored), scored.sum(0))
 
 
 class QuantizedBlock(Block):
-    """`tallies` has metrics.TALLY's sums by site, and `attention_errors` what the function of that name gives."""
+    """`tallies` has metrics.TALLY's sums by site, and `attention_errors` what the function of that name gives.
+
+    Both stay on the device.
+    """
 
     def __init__(self, quantizers: Quantizers, configuration: Configuration, index: int, first_chunk: int) -> None:
-        setup = quantizers.setup
-        super().__init__(
-            configuration.checkpoint or setup.model, index, "float32" if configuration.float32 else setup.dtype
-        )
-        self.quantizers, self.first_chunk, self.steps = quantizers, first_chunk, configuration.by_layer.get(index, {})
-        self.tallies: dict[str, Any] = defaultdict(float)
-        self.attention_errors = np.zeros(4)
-        self._exact: Cache | None = None
+        dtype = "float32" if configuration.float32 else quantizers.setup.dtype
+        super().__init__(configuration.checkpoint or quantizers.model, index, dtype)
+        self.quantizers, self.first_chunk = quantizers, first_chunk
+        self.placements = configuration.by_layer.get(index, {})
+        self.tallies: list[tuple[str, Array]] = []
+        self.attention_errors: Array | None = None
+        self._exact: dict[str, Array] = {}
 
-    def _flowing(self, site: str, name: str, x: Array, count: int | None = None) -> Array:
-        if (site, name) not in self.steps:
+    def tap(self, site: str, name: str, x: Array, tokens: np.ndarray | None = None) -> Array:
+        placed = self.placements.get((site, "" if name == BEFORE_ROPE else name))
+        if site in HEAD_SITES and (name != BEFORE_ROPE or (placed and placed.recipe.layout.before_rope)):
+            self._exact.setdefault(site, self.rope(x) if name == BEFORE_ROPE else x)
+        if placed is None or placed.recipe.layout.before_rope != (name == BEFORE_ROPE):
             return x
-        y, losses = self.quantizers.flowing(self.steps[site, name], self.first_chunk, x, counted=True)
-        self.tallies[site] += metrics.tally(x, y, losses, count)
+        y, losses = self.quantizers.flowing(placed, self.first_chunk, x, counted=True)
+        self.tallies.append((site, metrics.tally(x, y, losses, None if tokens is None else len(tokens) * x.shape[-1])))
         return y
 
     def weight(self, group: str, name: str) -> Array:
-        if ("weights", name) not in self.steps:
+        if ("weights", name) not in self.placements:
             return super().weight(group, name)
-        values, tally = self.quantizers.weight(self.steps["weights", name])
-        self.tallies["weights"] += tally
+        values, tally = self.quantizers.linear(self.placements["weights", name])
+        self.tallies.append(("weights", tally))
         return values
 
-    def project(self, group: str, x: Array, tokens: np.ndarray | None = None) -> list[Array]:
-        count = None if tokens is None else len(tokens) * x.shape[-1]
-        return super().project(group, self._flowing("activations", group, x, count), tokens)
-
-    def store(self, k: Array, v: Array) -> Cache:
-        exact = self._exact = super().store(k, v)
-        steps = [self.steps.get((site, "")) for site in ("k", "v")]
-        before_rope = steps[0] and steps[0].recipe.shaping.before_rope
-        keys = self.rope(self._flowing("k", "", k)) if before_rope else self._flowing("k", "", exact.k)
-        selectors = [step and kept(step.recipe, values) for step, values in zip(steps, (exact.k, exact.v), strict=True)]
-        return Cache(keys, self._flowing("v", "", v), *selectors)
+    def select(self, cache: Cache) -> Cache:
+        placements = {site: self.placements.get((site, "")) for site in "kv"}
+        return Cache(cache.k, cache.v, *(p and kept(p.recipe, self._exact[site]) for site, p in placements.items()))
 
     def attend(self, q: Array, cache: Cache) -> Array:
-        rounded = self._flowing("q", "", q)
-        if any((site, "") in self.steps for site in ("k", "v", "q")):
-            self.attention_errors = attention_errors(
-                self.attention_settings, (q, self._exact or cache), (rounded, cache)
-            )
-        return super().attend(rounded, cache)
+        if any((site, "") in self.placements for site in HEAD_SITES):
+            exact = Cache(self._exact["k"], self._exact["v"]) if "k" in self._exact else cache
+            self.attention_errors = attention_errors(self.attention_settings, (self._exact["q"], exact), (q, cache))
+        return super().attend(q, cache)

@@ -1,9 +1,6 @@
 """What all passes of a run share: the model, the devices, the store and the progress bar."""
 
 import contextlib
-import ctypes
-import functools
-import platform
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -36,15 +33,6 @@ def find_devices(name: str | None) -> list[Any]:
     except (RuntimeError, ValueError, IndexError):
         present = ", ".join(f"{device.platform}:{device.id}" for device in jax.local_devices())
         raise InputError(f"there is no device {name!r}; JAX finds {present} (GPUs need the cuda extra)") from None
-
-
-@functools.cache
-def _reuse_freed_memory() -> None:
-    """glibc returns large freed buffers to the system at once, and faulting them in again costs a seventh of a pass."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for setting, size in {mmap_threshold: 2**25, trim_threshold: 2**28, top_pad: 2**26}.items():
-            ctypes.CDLL(None).mallopt(setting, size)
 
 
 def _within_ulimits() -> list[int]:
@@ -105,7 +93,6 @@ class Setup:
             total=total, desc=task, disable=self.quiet or not total, bar_format=shape, smoothing=0, mininterval=pause
         )
         device = self.devices[0]
-        _reuse_freed_memory()
         # Naming JAX's own default would make it compile everything a second time.
         with bar, contextlib.nullcontext() if device == jax.local_devices()[0] else jax.default_device(device):
             yield bar

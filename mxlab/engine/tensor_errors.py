@@ -16,9 +16,9 @@ from mxlab.checkpoints.array_files import Source
 from mxlab.formats import codec, exact, executables
 from mxlab.formats.geometry import Geometry
 from mxlab.recipes import arrays
-from mxlab.recipes.basis import WHOLE, Change
 from mxlab.recipes.parse import parse_recipe
 from mxlab.recipes.recipe import Recipe
+from mxlab.recipes.step import Basis
 
 SLAB_VALUES, MOST_CHANNELS = 2**21, 2**16
 _SUMS = (
@@ -51,30 +51,33 @@ def reader(source: Source) -> Callable[[tuple[slice, ...]], Array]:
 def _slabs(shape: tuple[int, ...], axis: int, recipe: Recipe, weighted: bool = False) -> Iterator[tuple[slice, ...]]:
     """Indices of slabs that cut no block, tile or rotation."""
     order = [*(other for other in range(len(shape)) if other != axis), axis]
-    geometry, basis = Geometry(recipe.format, tuple(shape[i] for i in order)), recipe.shaping.basis
-    whole_rows = basis.rotate == WHOLE or basis.signs or basis.interleaved or weighted
-    run = math.lcm(Geometry(recipe.format, (1, 1)).padded[-1], basis.rotate or 1)
-    whole_rows = whole_rows or (recipe.format.block is None and bool(recipe.format.fields))
-    units = [*[1] * len(shape), geometry.tile[0], shape[axis] if whole_rows else run][-len(shape) :]
-    steps, room = {}, SLAB_VALUES
+    geometry, width = Geometry(recipe.format, tuple(shape[i] for i in order)), shape[axis]
+    run = math.lcm(Geometry(recipe.format, (1, 1)).padded[-1], *(step.span(width) for step in recipe.steps))
+    whole_rows = weighted or (recipe.format.block is None and bool(recipe.format.fields))
+    units = [*[1] * len(shape), geometry.tile[0], width if whole_rows else min(run, geometry.padded[-1])][-len(shape) :]
+    lengths, room = {}, SLAB_VALUES
     for own, unit in zip(order[::-1], units[::-1], strict=True):
-        steps[own] = min(shape[own], max(room // unit, 1) * unit)
-        room = max(room // max(steps[own], unit), 1)
+        lengths[own] = min(shape[own], max(room // unit, 1) * unit)
+        room = max(room // max(lengths[own], unit), 1)
     return itertools.product(
-        *([slice(i, i + steps[own]) for i in range(0, length, steps[own])] for own, length in enumerate(shape))
+        *([slice(i, i + lengths[own]) for i in range(0, length, lengths[own])] for own, length in enumerate(shape))
     )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _entered_peak(change: Change, axis: int, x: Array) -> Array:
-    return exact.finite_peak(change.enter(jnp.moveaxis(x, axis, -1).astype(jnp.float32)))
+def _entered_peak(basis: Basis, axis: int, x: Array) -> Array:
+    return exact.finite_peak(basis.enter(jnp.moveaxis(x, axis, -1).astype(jnp.float32)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _block_sums(recipe: Recipe, axis: int, seed: int, x: Array, guide: codec.Guide, unit: Array) -> Array:
     """_SUMS for each block. Squares are of values times `unit`, so that they stay within float32."""
-    fmt, change, x = recipe.format, Change(recipe.shaping.basis, seed), jnp.moveaxis(x, axis, -1).astype(jnp.float32)
-    entered, geometry = change.enter(x), Geometry(recipe.format, x.shape)
+    fmt, basis, x = (
+        recipe.format,
+        Basis.without_tables(recipe.steps, seed),
+        jnp.moveaxis(x, axis, -1).astype(jnp.float32),
+    )
+    entered, geometry = basis.enter(x), Geometry(recipe.format, x.shape)
     blocks = codec.to_blocks(fmt, entered, guide)
     levels, fields = codec.fit(fmt, blocks)
     decoded = fmt.scheme.restore(fmt, levels, fields, blocks.tensor_scale)
@@ -95,7 +98,7 @@ def _block_sums(recipe: Recipe, axis: int, seed: int, x: Array, guide: codec.Gui
     sums = [jnp.where(real, term, 0).astype(jnp.float32).sum(-1) for term in terms]
     used = sums[0] > 0
     crest = jnp.where(used, blocks.peak[:, 0] * unit * jax.lax.rsqrt(sums[0] / real.sum(-1)), 0)
-    worst = exact.peak(geometry.to_blocks(change.leave(geometry.from_blocks(decoded)) - x))[:, 0]
+    worst = exact.peak(geometry.to_blocks(basis.leave(geometry.from_blocks(decoded)) - x))[:, 0]
     return jnp.stack([*sums, crest, used, worst])
 
 
@@ -103,12 +106,12 @@ def figures(
     source: Source, axis: int, recipe: Recipe, guide: codec.Guide, seed: int, read: Any, peak: float
 ) -> dict[str, float]:
     executables.release_if_many()
-    slabs, change = (
+    slabs, basis = (
         list(_slabs(source.shape, axis, recipe, guide.importance is not None)),
-        Change(recipe.shaping.basis, seed),
+        Basis.without_tables(recipe.steps, seed),
     )
     if recipe.format.tensor_scale:
-        guide = guide._replace(tensor_peak=max(_entered_peak(change, axis, read(index)) for index in slabs))
+        guide = guide._replace(tensor_peak=max(_entered_peak(basis, axis, read(index)) for index in slabs))
     totals, worst = np.zeros(len(_SUMS) - 1), np.float32(0)
     unit = np.float32(2.0 ** np.clip(-math.frexp(peak)[1], -126, 126))
     for number, index in enumerate(slabs):
@@ -138,7 +141,7 @@ def figures(
 def channels(source: Source, axis: int, read: Any) -> tuple[np.ndarray, float]:
     """Each channel's RMS, and the greatest finite magnitude. Each head has channels of its own."""
     has_heads = len(source.shape) == 4 and axis == 3 and math.prod(source.shape[2:]) <= MOST_CHANNELS
-    kept = (2, 3) if has_heads else (axis,) * (source.shape[axis] <= MOST_CHANNELS)
+    kept = (2, 3) if has_heads else (axis,) if source.shape[axis] <= MOST_CHANNELS else ()
     squares, peak = np.zeros([source.shape[own] for own in kept]), 0.0
     for index in _slabs(source.shape, axis, parse_recipe("none")):
         x = np.asarray(read(index), np.float32)
@@ -146,4 +149,4 @@ def channels(source: Source, axis: int, read: Any) -> tuple[np.ndarray, float]:
         squares[tuple(index[own] for own in kept)] += np.square(x, dtype=np.float64).sum(
             tuple(set(range(x.ndim)) - set(kept))
         )
-    return np.sqrt(squares.reshape(-1) * squares.size / math.prod(source.shape))[: squares.size * bool(kept)], peak
+    return np.sqrt(squares.reshape(-1) * squares.size / math.prod(source.shape))[: None if kept else 0], peak

@@ -1,4 +1,4 @@
-"""One step's term of the predicted KL, from a trace."""
+"""One placement's term of the predicted KL, from a trace."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ from mxlab.engine.trace import Trace
 from mxlab.formats import executables
 from mxlab.models import stages
 from mxlab.models.model import Resident
-from mxlab.plans.steps import Step
+from mxlab.plans.placements import Placement
 from mxlab.recipes.recipe import Recipe
 
 PROXIES = ("tensor_error", "weighted_error", "output_error", "attention_kl")
@@ -78,7 +78,7 @@ def _relative_output(exact: list[Array], rounded: list[Array]) -> float:
 
 @functools.lru_cache(maxsize=4096)
 def _without_recent(recipe: Recipe) -> Recipe:
-    return replace(recipe, recent=0)
+    return replace(recipe, layout=replace(recipe.layout, recent=0))
 
 
 class Scorer:
@@ -88,38 +88,40 @@ class Scorer:
         self.quantizers, self.trace, self.first_chunk, self.block = quantizers, trace, first_chunk, trace.block
         self._latest, self._rounded = Resident(0), Resident(2**27)
 
-    def term(self, step: Step, with_proxies: bool) -> Piece:
+    def term(self, placed: Placement, with_proxies: bool) -> Piece:
         executables.release_if_many()
         scorers = {"weights": self._weight, "activations": self._activation}
-        term = scorers.get(step.site, self._attention)(step, with_proxies)
+        term = scorers.get(placed.site, self._attention)(placed, with_proxies)
         return {name: np.asarray(values, np.float64) for name, values in term.items()}
 
-    def _attention(self, step: Step, with_proxies: bool) -> dict[str, Array | np.ndarray]:
-        trace, recipe, site = self.trace, step.recipe, step.site
-        before_rope = site == "k" and recipe.shaping.before_rope
+    def _attention(self, placed: Placement, with_proxies: bool) -> dict[str, Array | np.ndarray]:
+        trace, recipe, site = self.trace, placed.recipe, placed.site
+        before_rope = recipe.layout.before_rope
         x = trace.values[site]
 
         def rounded() -> Array:
-            y = self.quantizers.flowing(step, self.first_chunk, trace.values["k_before"] if before_rope else x)[0]
+            y = self.quantizers.flowing(placed, self.first_chunk, trace.values["k_before_rope"] if before_rope else x)[
+                0
+            ]
             return self.block.rope(y) if before_rope else y
 
         # How many recent tokens are kept doesn't change how the others round.
-        y = self._rounded.get(step._replace(recipe=_without_recent(recipe)), rounded)
-        selection = recipe.sink, recipe.recent, recipe.token_group
+        y = self._rounded.get(placed._replace(recipe=_without_recent(recipe)), rounded)
+        selection = recipe.layout.sink, recipe.layout.recent, recipe.token_group
         term = _effects(x, y, trace.gradients["q"] if site == "q" else trace.cache_gradients(site, *selection))
-        return term | {"proxies": self._attention_proxies(step, y)} if with_proxies else term
+        return term | {"proxies": self._attention_proxies(placed, y)} if with_proxies else term
 
-    def _attention_proxies(self, step: Step, y: Array) -> np.ndarray:
-        q, cache, site = self.trace.values["q"], self.trace.cache, step.site
+    def _attention_proxies(self, placed: Placement, y: Array) -> np.ndarray:
+        q, cache, site = self.trace.values["q"], self.trace.cache, placed.site
         groups = cache.k.shape[2]
         if site == "q":
             importance, rounded = (cache.k**2).mean((0, 1)).repeat(q.shape[2] // groups, 0), (y, cache)
         else:
             partner = q if site == "k" else self.block.tensor("self_attn.o_proj.weight")
             importance = (partner**2).reshape(-1, groups, q.shape[2] // groups, q.shape[3]).mean((0, 2))
-            changes: dict[str, Any] = {site: y, f"kept_{site}": kept(step.recipe, self.trace.values[site])}
+            changes: dict[str, Any] = {site: y, f"kept_{site}": kept(placed.recipe, self.trace.values[site])}
             rounded = (q, cache._replace(**changes))
-        count, kl, error, signal = attention_errors(self.block.attention_settings, (q, cache), rounded)
+        count, kl, error, signal = np.asarray(attention_errors(self.block.attention_settings, (q, cache), rounded))
         return np.array([*_relative(self.trace.values[site], y, importance), error / signal, kl / count])
 
     def _by_token(self, group: str, dots: Array) -> np.ndarray:
@@ -135,33 +137,35 @@ class Scorer:
         term = dict(zip(("by_chunk", "by_position"), map(np.zeros, self.trace.shape), strict=True))
         return term | {"proxies": np.zeros(len(PROXIES))} if with_proxies else term
 
-    def _activation(self, step: Step, with_proxies: bool) -> dict[str, np.ndarray]:
-        if step.name not in self.trace.values:
+    def _activation(self, placed: Placement, with_proxies: bool) -> dict[str, np.ndarray]:
+        if placed.name not in self.trace.values:
             return self._unused(with_proxies)
-        x = self.trace.values[step.name]
-        y = self.quantizers.flowing(step, self.first_chunk, x)[0]
-        gradients = self.trace.gradients[step.name]
+        x = self.trace.values[placed.name]
+        y = self.quantizers.flowing(placed, self.first_chunk, x)[0]
+        gradients = self.trace.gradients[placed.name]
         chunked = jax.tree.map(lambda rows: rows if rows.ndim == 3 else rows[None], (x, y, gradients))
-        squares = (self._by_token(step.name, _row_effects(x, y, gradients)) ** 2).mean(0) * float(_coherence(*chunked))
+        squares = (self._by_token(placed.name, _row_effects(x, y, gradients)) ** 2).mean(0) * float(
+            _coherence(*chunked)
+        )
         term = {"by_chunk": squares.sum(1), "by_position": squares.sum(0)}
         if with_proxies:
-            weights = [self.block.weight(step.name, name) for name in self.block.linears[step.name]]
+            weights = [self.block.weight(placed.name, name) for name in self.block.linears[placed.name]]
             outputs = ([stages.linear(_sample(rows), weight) for weight in weights] for rows in (x, y))
             importance = sum((weight**2).sum(0) for weight in weights)
             term["proxies"] = np.array([*_relative(x, y, importance), _relative_output(*outputs), 0])
         return term
 
-    def _weight(self, step: Step, with_proxies: bool) -> dict[str, np.ndarray]:
-        group = self.block.architecture.group_of(step.layer, step.name)
+    def _weight(self, placed: Placement, with_proxies: bool) -> dict[str, np.ndarray]:
+        group = self.block.architecture.group_of(placed.layer, placed.name)
         if group not in self.trace.values:
             return self._unused(with_proxies)
-        x, gradients = self.trace.values[group], self.trace.gradients[step.name]
-        exact, rounded = self.block.weight(group, step.name), self.quantizers.decoded(step)[0]
+        x, gradients = self.trace.values[group], self.trace.gradients[placed.name]
+        exact, rounded = self.block.weight(group, placed.name), self.quantizers.linear.decoded(placed)[0]
         if group in self.trace.tokens or exact.size * len(x) > CHUNK_GRADIENT_VALUES:
             moved = stages.linear(x, rounded - exact)
             signed = self._by_token(group, _row_effects(jnp.float32(0), moved, gradients)).sum(-1)
         else:
-            by_chunk = self._latest.get(step.name, functools.partial(_all_chunk_gradients, x, gradients))
+            by_chunk = self._latest.get(placed.name, functools.partial(_all_chunk_gradients, x, gradients))
             signed = np.asarray(_dots(by_chunk, exact, rounded), np.float64)
         # All tokens meet the same error, so their effects add before they are squared.
         term = {"by_chunk": (signed**2).mean(0)}

@@ -16,6 +16,7 @@ from mxlab.engine.setup import Setup
 from mxlab.models import attention, decoder, stages
 from mxlab.models.attention import Cache
 from mxlab.models.decoder import Block, State
+from mxlab.sites import HEAD_SITES
 
 DRAWS = 2
 
@@ -32,7 +33,7 @@ class Read(NamedTuple):
 class Trace:
     """One layer on one batch. Gradients come one per draw.
 
-    `values` has "k_before" RoPE, "k", "v", "q" and each group's input. `gradients` has "k", "v", "q", each group's
+    `values` has "k_before_rope", "k", "v", "q" and each group's input. `gradients` has "k", "v", "q", each group's
     input and each linear layer's output. An expert's rows belong to the `tokens` listed for it.
     """
 
@@ -92,7 +93,7 @@ class _Tracing(Block):
         super().__init__(setup.model, index, setup.dtype)
         self.trace, self.sites = Trace(Block(setup.model, index, setup.dtype), shape), sites
 
-    def _tap(self, name: str, x: Array) -> Array:
+    def _watch(self, name: str, x: Array) -> Array:
         def keep(value: Array) -> Array:
             return self.trace.values.setdefault(name, value)
 
@@ -120,11 +121,11 @@ class _Tracing(Block):
 
         return _with_rules(forward, backward, x)
 
-    def store(self, k: Array, v: Array) -> Cache:
-        return Cache(self._tap("k", self.rope(self._tap("k_before", k))), self._tap("v", v))
+    def tap(self, site: str, name: str, x: Array, tokens: np.ndarray | None = None) -> Array:
+        return self._watch(decoder.tensor_name(site, name), x) if site in HEAD_SITES else x
 
     def attend(self, q: Array, cache: Cache) -> Array:
-        return self._tap("attended", super().attend(self._tap("q", q), cache))
+        return self._watch("attended", super().attend(q, cache))
 
 
 def passes(setup: Setup) -> int:
@@ -165,7 +166,7 @@ def _backwards(
             reads.setdefault(block.architecture.cache_layer(block.index), []).append(read)
             del trace.values["attended"]
         trace.reads = reads.pop(block.index, [])
-        trace.gradients.pop("k_before", None)
+        trace.gradients.pop("k_before_rope", None)
         if "q" not in sites:
             trace.gradients.pop("q", None)
         if block.layer.attention and not block.layer.cache:

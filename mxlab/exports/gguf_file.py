@@ -20,7 +20,7 @@ from mxlab.formats.layouts import Layout
 from mxlab.models import gguf_layout, gguf_settings
 from mxlab.models.architecture import HEAD
 from mxlab.models.model import Model
-from mxlab.plans.steps import Step
+from mxlab.plans.placements import Placement
 from mxlab.recipes.recipe import Recipe
 
 TARGET = "llama.cpp"
@@ -35,7 +35,7 @@ _MODULES = {module: name for name, module in (gguf_layout.OUTER_NAMES | gguf_lay
 def type_id(recipe: Recipe, width: int) -> int:
     """The ggml type that stores rows of `width` values under the recipe."""
     fmt = recipe.format
-    tensors.check_basis(recipe, TARGET)
+    tensors.check_stock(recipe, TARGET)
     if not (fmt.fields or fmt.tensor_scale) and str(fmt.element) in _CASTS:
         return _PLAIN_IDS[_CASTS[str(fmt.element)]]
     if fmt.ggml is None or isinstance(getattr(fmt.scheme, "arithmetic", None), CompressedTensors):
@@ -69,13 +69,13 @@ def _file_type(ids: list[int]) -> int:
     return getattr(gguf.LlamaFileType, _FILE_TYPES.get(name, f"MOSTLY_{name}"), gguf.LlamaFileType.GUESSED)
 
 
-def architecture_name(model: Model, steps: Iterable[Step]) -> str:
+def architecture_name(model: Model, placements: Iterable[Placement]) -> str:
     """llama.cpp (build 9222) ignores an MLP's tensor scales under "qwen2", and applies them after a bias.
 
     Qwen2 is Llama with biases in attention, so it can go by that name.
     """
-    scaled = [step for step in steps if step.recipe.format.tensor_scale and step.name.startswith("mlp.")]
-    if any(f"layers.{step.layer}.{step.name}.bias" in model.tensors for step in scaled):
+    scaled = [placed for placed in placements if placed.recipe.format.tensor_scale and placed.name.startswith("mlp.")]
+    if any(f"layers.{placed.layer}.{placed.name}.bias" in model.tensors for placed in scaled):
         raise InputError(f"{TARGET} misapplies a tensor scale beside an MLP's bias; add tensor_scale=none")
     return "llama" if scaled and model.architecture.family == "qwen2" else model.architecture.family
 
@@ -89,14 +89,14 @@ class _Entry(NamedTuple):
     read: Callable[[], list[np.ndarray]]
 
 
-def _quantized(quantizers: Quantizers, name: str, step: Step) -> _Entry:
-    fmt, shape = step.recipe.format, tensors.source(quantizers.model, name).shape
-    kind, geometry = type_id(step.recipe, shape[1]), Geometry(fmt, shape)
-    if fmt.tensor_scale and step.site != "weights":
-        raise InputError(f"{TARGET} has no tensor scale for the {step.site}; add tensor_scale=none")
+def _quantized(quantizers: Quantizers, name: str, placed: Placement) -> _Entry:
+    fmt, shape = placed.recipe.format, tensors.source(quantizers.model, name).shape
+    kind, geometry = type_id(placed.recipe, shape[1]), Geometry(fmt, shape)
+    if fmt.tensor_scale and placed.site != "weights":
+        raise InputError(f"{TARGET} has no tensor scale for the {placed.site}; add tensor_scale=none")
 
     def read() -> list[np.ndarray]:
-        packed = Layout(geometry, "ggml" if fmt.ggml else None).pack(tensors.codes(quantizers, name, step))
+        packed = Layout(geometry, "ggml" if fmt.ggml else None).pack(tensors.codes(quantizers, name, placed))
         rows, scale = np.split(np.frombuffer(packed, np.uint8), [geometry.block_bits // 8])
         return [rows.reshape(shape[0], -1), scale] if fmt.tensor_scale else [rows.reshape(shape[0], -1)]
 
@@ -134,15 +134,15 @@ def _source(model: Model) -> Contents:
 
 
 def prepare(
-    quantizers: Quantizers, steps: Mapping[str, Step | None], overrides: gguf_keys.Keys
+    quantizers: Quantizers, placements: Mapping[str, Placement | None], overrides: gguf_keys.Keys
 ) -> Callable[[Path], Iterator[None]]:
     """Check everything, and return the function that writes, yielding after each tensor."""
     model, contents = quantizers.model, _source(quantizers.model)
     tensors.check_biases(model, TARGET)
-    writer = gguf_keys.Writer(None, architecture_name(model, filter(None, steps.values())))
+    writer = gguf_keys.Writer(None, architecture_name(model, filter(None, placements.values())))
     entries = {
-        name: _quantized(quantizers, name, step) if step else _kept(model, contents, name)
-        for name, step in steps.items()
+        name: _quantized(quantizers, name, placed) if placed else _kept(model, contents, name)
+        for name, placed in placements.items()
     }
     if contents.files:
         keys, stored_divisors = gguf_keys.copied(contents, writer.arch), contents.tensors.get(gguf_settings.DIVISORS)
@@ -151,7 +151,7 @@ def prepare(
         keys, divisors = gguf_keys.settings(model, writer.arch)
         keys |= gguf_keys.side_data(model)
     writer.add_keys(keys | overrides)
-    writer.add_file_type(_file_type([entries[name].type_id for name, step in steps.items() if step]))
+    writer.add_file_type(_file_type([entries[name].type_id for name, placed in placements.items() if placed]))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
 
     def declare(name: str, shape: tuple[int, ...], size: int, kind: Any = 0) -> None:

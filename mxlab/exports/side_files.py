@@ -16,9 +16,11 @@ _LEFT_BEHIND = [*(f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()), "config
 
 
 def fetch(model: Model) -> None:
-    """Running a hub model downloads only what that needs."""
-    if model.revision and not Path(model.name).expanduser().exists():
-        for patterns in ({"ignore_patterns": [*_LEFT_BEHIND, "*/*"]}, {"allow_patterns": [f"{TEMPLATES}/*"]}):
+    """Running a hub model downloads only what that needs. Offline by the user's choice, the cache is the source."""
+    if model.revision and not (Path(model.name).expanduser().exists() or huggingface_hub.constants.HF_HUB_OFFLINE):
+        # The hub warns of patterns that match nothing, and every model has a config.json.
+        templates = {"allow_patterns": [f"{TEMPLATES}/*", "config.json"]}
+        for patterns in ({"ignore_patterns": [*_LEFT_BEHIND, "*/*"]}, templates):
             source.from_hub(
                 model.name,
                 huggingface_hub.snapshot_download,

@@ -1,4 +1,4 @@
-"""What both targets share: which steps a file can hold, and each tensor's codes."""
+"""What both targets share: which recipes a file can hold, and each tensor's codes."""
 
 import re
 
@@ -12,28 +12,24 @@ from mxlab.formats import codec
 from mxlab.models import decoder
 from mxlab.models.architecture import EMBEDDING, HEAD
 from mxlab.models.model import Model
-from mxlab.plans.steps import Configuration, Step
+from mxlab.plans.placements import Configuration, Placement
 from mxlab.recipes.recipe import Recipe
+from mxlab.sites import WEIGHT_SITES
 
 FAMILIES = ("llama", "qwen2", "qwen3")
 
 
-def check_basis(recipe: Recipe, target: str) -> None:
-    shaping = recipe.shaping
-    used = {
-        "wush": shaping.wush,
-        "rotate": shaping.basis.rotate,
-        "smooth": shaping.smooth is not None,
-        "awq": shaping.awq,
-    }
-    for name in (name for name, is_used in used.items() if is_used):
-        raise InputError(
-            f"{target} can't run the step {name} of {recipe.text!r}: it needs the layer's input transformed"
-        )
+def check_stock(recipe: Recipe, target: str) -> None:
+    """Only a part that says that a stock file can hold its result may be written."""
+    for part in recipe.parts:
+        if part.asks_of_engine is not None:
+            raise InputError(
+                f"{target} can't run the step {part.name} of {recipe.text!r}: it must {part.asks_of_engine}"
+            )
 
 
-def by_tensor(model: Model, configuration: Configuration, target: str) -> dict[str, Step | None]:
-    """The file's tensors with their steps, those that share calibration together.
+def by_tensor(model: Model, configuration: Configuration, target: str) -> dict[str, Placement | None]:
+    """The file's tensors with their placements, those that share calibration together.
 
     A tied head is its embedding, unless their recipes differ.
     """
@@ -42,13 +38,17 @@ def by_tensor(model: Model, configuration: Configuration, target: str) -> dict[s
             f"export covers the families {', '.join(FAMILIES)}, and this model is {model.architecture.family}"
         )
     places = {name.removesuffix(".weight"): index for index, name in enumerate(model.architecture.tensors())}
-    found: dict[str, Step | None] = dict.fromkeys(sorted(model.tensors, key=lambda n: places[n.rpartition(".")[0]]))
+    found: dict[str, Placement | None] = dict.fromkeys(
+        sorted(model.tensors, key=lambda n: places[n.rpartition(".")[0]])
+    )
     found.setdefault(HEAD)
-    for step in configuration.steps:
-        if step.site not in ("weights", "embedding", "head"):
-            raise InputError(f"{target} can't store the step {step.site}={step.recipe}: a file holds only weights")
-        check_basis(step.recipe, target)
-        found[{"embedding": EMBEDDING, "head": HEAD}.get(step.site, f"layers.{step.layer}.{step.name}.weight")] = step
+    for placed in configuration.placements:
+        if placed.site not in WEIGHT_SITES:
+            raise InputError(f"{target} can't store {placed.site}={placed.recipe}: a file holds only weights")
+        check_stock(placed.recipe, target)
+        found[
+            {"embedding": EMBEDDING, "head": HEAD}.get(placed.site, f"layers.{placed.layer}.{placed.name}.weight")
+        ] = placed
     if model.architecture.tied and configuration.has_one_table:
         del found[HEAD]
     for name in found:
@@ -68,20 +68,17 @@ def check_biases(model: Model, target: str) -> None:
             raise InputError(f"{target} has no place for the tensor {name} in a {model.architecture.family} model")
 
 
-def codes(quantizers: Quantizers, name: str, step: Step) -> codec.Encoded:
+def codes(quantizers: Quantizers, name: str, placed: Placement) -> codec.Encoded:
     """The very codes that a sweep measures."""
-    fmt = step.recipe.format
-    if step.site == "weights":
-        encoded = quantizers.encoded(step)[0]
+    fmt = placed.recipe.format
+    if placed.site == "weights":
+        encoded = quantizers.linear.encoded(placed)[0]
         finite = np.isfinite(codec.decode(fmt, encoded, quantizers.model.tensors[name].shape)).all()
     else:
-        spans = list(decoder.vocabulary_slices(quantizers.model))
-        parts = [
-            codec.encode(fmt, quantizers.table_rows(step)(*span), quantizers.table_guide(step, span[0]))
-            for span in spans
-        ]
+        rows, spans = quantizers.vocabulary, list(decoder.vocabulary_slices(quantizers.model))
+        parts = [rows.quantizer(placed, span[0]).encode(rows.exact(placed, *span))[0] for span in spans]
         encoded = jax.tree.map(lambda *pieces: np.concatenate(pieces) if pieces[0].ndim else pieces[0], *parts)
-        finite = all(np.isfinite(quantizers.table_slice(step, *span).values).all() for span in spans)
+        finite = all(np.isfinite(rows(placed, *span).values).all() for span in spans)
     if not finite:
-        raise InputError(f"{name} holds NaN or Inf under {step.recipe.text!r}, so nothing was written")
+        raise InputError(f"{name} holds NaN or Inf under {placed.recipe.text!r}, so nothing was written")
     return encoded

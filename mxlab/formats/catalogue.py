@@ -129,7 +129,7 @@ _NF4_LEVELS = Codebook(
 )
 _HIF4_SCALES = Minifloat(6, 2, 48, "nan", signed=False, subnormals=False)
 
-CATALOGUE: dict[str, Entry] = {
+_ENTRIES: dict[str, Entry] = {
     "mxfp4": Entry(replace(_mx(E2M1), ggml=structs.MXFP4), _OCP, _OCP_PEERS),
     "mxfp6_e2m3": Entry(_mx(E2M3), _OCP, _OCP_PEERS),
     "mxfp6_e3m2": Entry(_mx(E3M2), _OCP, _OCP_PEERS),
@@ -213,4 +213,11 @@ CATALOGUE: dict[str, Entry] = {
     "none": Entry(_cast(F32), "float32, unchanged", "the identity"),
 }
 
+
+def _named(name: str, entry: Entry) -> Entry:
+    variants = {key: replace(own, origin=f"{name}:variant={key}") for key, own in entry.variants.items()}
+    return replace(entry, format=replace(entry.format, origin=name), variants=variants)
+
+
+CATALOGUE = {name: _named(name, entry) for name, entry in _ENTRIES.items()}
 ALIASES = {"mxfp6": "mxfp6_e2m3", "mxfp8": "mxfp8_e4m3", "if6": "if6_e2m3", "fp8": "fp8_e4m3", "fp16": "f16"}

@@ -127,7 +127,7 @@ def losses(fmt: Format, shape: tuple[int, ...], blocks: Blocks, fields: Fields, 
     """How many values of each block were clipped, and how many became zero, as [2, *the grid of blocks]."""
     geometry, flushed = Geometry(fmt, shape), (decoded == 0) & (blocks.values != 0)
     marks = (clipped(fmt, blocks, fields, decoded) & ~flushed & geometry.to_blocks(jnp.ones(shape, bool)), flushed)
-    return jnp.stack([mark.sum(-1, dtype=jnp.int32).reshape(geometry.grid) for mark in marks])
+    return jnp.stack([mark.sum(-1, dtype=jnp.int32).reshape(geometry.block_counts) for mark in marks])
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from mxlab.errors import InputError, unknown
-from mxlab.formats import exact, native
+from mxlab.formats import exact
 from mxlab.formats.grids import F32, TIES, Codebook, Grid, Integers, Minifloat
 
 MAX_BLOCK = 2**20
@@ -152,7 +152,7 @@ class Scheme(abc.ABC):
         return fmt.element.encode(levels)
 
     def to_levels(self, fmt: "Format", codes: Array, fields: Fields) -> Array:
-        return native.decode(fmt.element, codes)
+        return fmt.element.decode(codes)
 
     def requantize(self, fmt: "Format", blocks: Blocks, fields: Fields) -> Array:
         return self.restore(fmt, self.round(fmt, blocks, fields), fields, blocks.tensor_scale)
@@ -168,7 +168,10 @@ class Scheme(abc.ABC):
 
 @dataclass(frozen=True)
 class Format:
-    """A block format. `block` is a length, a (rows, columns) tile, or None for a whole row or head."""
+    """A block format. `block` is a length, a (rows, columns) tile, or None for a whole row or head.
+
+    `origin` is the catalogue's name for the format that this one is, or was altered from.
+    """
 
     element: Grid
     block: int | tuple[int, int] | None
@@ -180,6 +183,7 @@ class Format:
     tensor_scale: bool = False
     ggml: Struct | None = None
     layout: str = "pairs"
+    origin: str = field(default="own", compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.block is not None and not (min(self.tile(1)) >= 1 and math.prod(self.tile(1)) <= MAX_BLOCK):
@@ -194,6 +198,16 @@ class Format:
         if isinstance(self.element, Minifloat) and not self.element.signed:
             raise InputError("an element type needs a sign")
         self.scheme.check(self)
+
+    @property
+    def spelling(self) -> str:
+        """Its one canonical text, in the words of a recipe. Stored keys hash it."""
+        element = list(self.element.levels) if isinstance(self.element, Codebook) else self.element
+        scale = self.scale.fingerprint if isinstance(self.scale, CustomRule) else self.scale
+        return (
+            f"{self.origin}:element={element}:block={self.block}:scale_type={self.scale_type}:scale={scale}"
+            f":ties={self.ties}:stochastic={self.stochastic}:tensor_scale={self.tensor_scale}"
+        )
 
     def tile(self, row_length: int) -> tuple[int, int]:
         """The block as (rows, columns)."""

@@ -34,7 +34,7 @@ class Geometry:
         return math.prod(self.tile)
 
     @property
-    def grid(self) -> tuple[int, ...]:
+    def block_counts(self) -> tuple[int, ...]:
         """The shape of an array with one entry per block."""
         rows, columns = self.tile
         grouped = self.format.ggml.blocks if self.format.layout == "ggml" and self.format.ggml else 1
@@ -44,11 +44,11 @@ class Geometry:
     @property
     def padded(self) -> tuple[int, ...]:
         spans = (1,) * len(self.shape) + self.tile
-        return tuple(count * span for count, span in zip(self.grid, spans[-len(self.shape) :], strict=True))
+        return tuple(count * span for count, span in zip(self.block_counts, spans[-len(self.shape) :], strict=True))
 
     @property
     def block_count(self) -> int:
-        return math.prod(self.grid)
+        return math.prod(self.block_counts)
 
     @property
     def block_bits(self) -> int:
@@ -57,7 +57,7 @@ class Geometry:
 
     @property
     def stored_bits(self) -> int:
-        return self.block_bits + 32 * self.format.tensor_scale
+        return self.block_bits + (32 if self.format.tensor_scale else 0)
 
     @property
     def is_padded(self) -> bool:
@@ -85,12 +85,12 @@ class Geometry:
         x = jnp.pad(x, [(0, padded - length) for padded, length in zip(self.padded, x.shape, strict=True)])
         rows, columns = self.tile
         if rows > 1:
-            x = x.reshape(*self.grid[:-1], rows, self.grid[-1], columns).swapaxes(-2, -3)
+            x = x.reshape(*self.block_counts[:-1], rows, self.block_counts[-1], columns).swapaxes(-2, -3)
         return x.reshape(self.block_count, self.block_size)
 
     def to_padded(self, blocks: Array) -> Array:
         if self.tile[0] > 1:
-            blocks = blocks.reshape(*self.grid, *self.tile).swapaxes(-2, -3)
+            blocks = blocks.reshape(*self.block_counts, *self.tile).swapaxes(-2, -3)
         return blocks.reshape(self.padded)
 
     def from_blocks(self, blocks: Array) -> Array:

@@ -266,7 +266,7 @@ class Integers(Grid):
         else:
             # Where the range has room for it, the code of −0 holds −half.
             integers = jnp.where(codes < half, codes, half - codes)
-            integers = jnp.where(codes == half, -half * (self.low == -half), integers)
+            integers = jnp.where(codes == half, -half if self.low == -half else 0, integers)
         return self._levels(integers.astype(jnp.float32))
 
 

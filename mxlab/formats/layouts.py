@@ -87,7 +87,7 @@ def _planes(geometry: Geometry, layout: str) -> list[_Plane]:
     elif layout == "ggml":
         if fmt.ggml is None:
             raise InputError("ggml has no block for this format; use layout='pairs'")
-        if geometry.grid[-1] % fmt.ggml.blocks:
+        if geometry.block_counts[-1] % fmt.ggml.blocks:
             raise InputError(f"ggml's block needs rows of a multiple of {size * fmt.ggml.blocks} values")
         planes = [fmt.ggml.items]
     else:
@@ -109,7 +109,7 @@ class Layout:
         self.geometry, self.name, self.planes = geometry, name, _planes(geometry, name)
         fmt = geometry.format
         self.shapes = {"codes": (geometry.block_size, fmt.element.bits), **fmt.fields}
-        self.runs = max(geometry.block_count // max(geometry.grid[-1], 1), 1) if name == "soa" else 1
+        self.runs = max(geometry.block_count // max(geometry.block_counts[-1], 1), 1) if name == "soa" else 1
 
     def _plane_bytes(self, plane: _Plane) -> int:
         block_bits = sum(self.shapes[name][0] * self.shapes[name][1] for name in plane.columns)
@@ -117,7 +117,7 @@ class Layout:
 
     @property
     def byte_count(self) -> int:
-        return sum(map(self._plane_bytes, self.planes)) + 4 * self.geometry.format.tensor_scale
+        return sum(map(self._plane_bytes, self.planes)) + (4 if self.geometry.format.tensor_scale else 0)
 
     def pack(self, encoded: Encoded) -> bytes:
         sources = {

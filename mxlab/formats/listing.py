@@ -13,16 +13,15 @@ def _row(name: str, entry: Entry) -> dict[str, str]:
         if fmt.block
         else f"{fmt.element.bits} + {fmt.field_bits}/n".removesuffix(" + 0/n")
     )
-    block = (
-        "x".join(map(str, fmt.block)) if isinstance(fmt.block, tuple) else str(fmt.block or "row" * bool(fmt.fields))
-    )
+    block = "x".join(map(str, fmt.block)) if isinstance(fmt.block, tuple) else str(fmt.block or "row")
+    scales = {str(fmt.scale_type): fmt.fields, "tensor": fmt.tensor_scale}
     return {
         "name": name + "".join(f" ({alias})" for alias, target in ALIASES.items() if target == name),
         "bits": bits,
-        "element": str(fmt.element) + " and others" * bool(getattr(fmt.scheme, "grids", ())),
-        "block": block,
-        "scale": " + ".join([str(fmt.scale_type)] * bool(fmt.fields) + ["tensor"] * fmt.tensor_scale),
-        "rule": str(fmt.scale) * bool(fmt.fields),
+        "element": f"{fmt.element} and others" if getattr(fmt.scheme, "grids", ()) else str(fmt.element),
+        "block": block if fmt.block or fmt.fields else "",
+        "scale": " + ".join(name for name, is_stored in scales.items() if is_stored),
+        "rule": str(fmt.scale) if fmt.fields else "",
         "source": entry.source,
         "checked against": entry.checked,
     }

@@ -147,8 +147,8 @@ class Architecture:
         layer, width = self.layers[index], self.width
         shapes = {f"{name}.weight": shape for group in self.linears(index).values() for name, shape in group.items()}
         norms = ["input_layernorm", "post_attention_layernorm"]
-        norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"] * self.sandwich_norms
-        norms += ["post_per_layer_input_norm"] * bool(self.layer_input_width)
+        norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"] if self.sandwich_norms else []
+        norms += ["post_per_layer_input_norm"] if self.layer_input_width else []
         if experts := layer.experts:
             shapes["mlp.router.weight"] = (experts.count, width)
             if experts.shared_width:

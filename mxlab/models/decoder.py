@@ -14,6 +14,7 @@ from mxlab.models.attention import Cache
 from mxlab.models.model import Model, to_device
 
 VOCABULARY_SLICE = 4096
+BEFORE_ROPE = "before_rope"
 
 
 class State(NamedTuple):
@@ -25,7 +26,7 @@ class State(NamedTuple):
 
 
 class Block:
-    """One layer. `project`, `store` and `attend` are the sites."""
+    """One layer. Each tensor that flows through it passes `tap`, and each weight comes from `weight`."""
 
     def __init__(self, model: Model, index: int, dtype: str = "float32") -> None:
         self.model, self.index, self.architecture, self.dtype = model, index, model.architecture, dtype
@@ -38,6 +39,10 @@ class Block:
     def optional(self, name: str) -> Array | None:
         return self.model.optional(f"layers.{self.index}.{name}")
 
+    def tap(self, site: str, name: str, x: Array, tokens: np.ndarray | None = None) -> Array:
+        """What the layer goes on with in place of x. An expert's x has its `tokens`, then zero rows."""
+        return x
+
     def weight(self, group: str, name: str) -> Array:
         return self.tensor(f"{name}.weight")
 
@@ -45,14 +50,15 @@ class Block:
         return self.weight(group, name).astype(self.dtype)
 
     def project(self, group: str, x: Array, tokens: np.ndarray | None = None) -> list[Array]:
-        """The outputs of the linear layers that share the input x. An expert's x has its `tokens`, then zero rows."""
+        """The outputs of the linear layers that share the input x."""
+        x = self.tap("activations", group, x, tokens)
         return [
             stages.linear(x, self.operand(group, name), self.optional(f"{name}.bias")) for name in self.linears[group]
         ]
 
-    def store(self, k: Array, v: Array) -> Cache:
-        """The cache, from K before RoPE and V."""
-        return Cache(self.rope(k), v)
+    def select(self, cache: Cache) -> Cache:
+        """The cache, with whatever some queries see in place of it."""
+        return cache
 
     def attend(self, q: Array, cache: Cache) -> Array:
         return attention.attend(*self.attention_settings, q, cache)
@@ -98,12 +104,14 @@ class Block:
         if spec.cache_of is None:
             k, v = (part.reshape(*x.shape[:2], spec.kv_heads, -1) for part in (cached[0], cached[-1]))
             k = self._norm("self_attn.k_norm", k) if spec.qk_norm else k
-            cache = self.store(k, self._norm(None, v) if spec.v_norm else v)
+            k = self.tap("k", "", self.rope(self.tap("k", BEFORE_ROPE, k)))
+            cache = self.select(Cache(k, self.tap("v", "", self._norm(None, v) if spec.v_norm else v)))
             if spec.lends_cache:
                 lent[self.index] = cache
         else:
             cache = lent[spec.cache_of]
-        mixed = self.attend(self.rope(self._norm("self_attn.q_norm", q) if spec.qk_norm else q), cache)
+        q = self.rope(self._norm("self_attn.q_norm", q) if spec.qk_norm else q)
+        mixed = self.attend(self.tap("q", "", q), cache)
         return mixed if gate is None else stages.activate("sigmoid", gate, mixed)
 
     def _delta_net(self, net: DeltaNet, x: Array) -> Array:
@@ -159,6 +167,11 @@ class Block:
 def _norm(model: Model, name: str | None, x: Array) -> Array:
     gain, bias = (model.load(f"{name}.weight"), model.optional(f"{name}.bias")) if name else (None, None)
     return stages.norm(model.architecture.layer_norm, model.architecture.epsilon, x, gain, bias)
+
+
+def tensor_name(site: str, name: str) -> str:
+    """What captures, statistics and traces call the tensor at a tap."""
+    return f"{site}_{name}" if name == BEFORE_ROPE else name or site
 
 
 def vocabulary_slices(model: Model, size: int = VOCABULARY_SLICE) -> Iterator[tuple[int, int]]:

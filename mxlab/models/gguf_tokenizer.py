@@ -80,7 +80,7 @@ def from_metadata(metadata: Mapping[str, Any]) -> tokenizers.Tokenizer:
     if kind == "gpt2":
         tokenizer.pre_tokenizer = _splitter(str(pre))
     else:
-        prefix = [normalizers.Prepend(SPACE)] * own.get("add_space_prefix", kind == "llama")
+        prefix = [normalizers.Prepend(SPACE)] if own.get("add_space_prefix", kind == "llama") else []
         tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
     marked = zip(tokens, own.get("token_type", ()), strict=False)
     tokenizer.add_tokens(

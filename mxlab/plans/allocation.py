@@ -58,7 +58,7 @@ def within_bits(parts: Sequence[Part], budgets: Mapping[str, float]) -> list[int
     """Each part's option, for the least KL within each budget of bits per value."""
     limits = []
     for name, bits in budgets.items():
-        uses = np.concatenate([part.bits * (part.budget == name) for part in parts])
+        uses = np.concatenate([np.where(part.budget == name, part.bits, 0) for part in parts])
         limits.append((uses, bits * sum(part.values for part in parts if part.budget == name)))
     return _solve(parts, np.concatenate([part.kl for part in parts]), limits)
 

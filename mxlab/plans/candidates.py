@@ -2,9 +2,8 @@
 
 from mxlab.models.architecture import Architecture
 from mxlab.plans import llama_cpp
-from mxlab.plans.rules import slots
-from mxlab.plans.steps import width_at
-from mxlab.recipes import rotation
+from mxlab.plans.rules import slots, width_at
+from mxlab.recipes import hadamard
 
 # A matrix takes as many values as 64 or more tokens of its head, so it pays only in a long cache.
 _CACHE_STEPS = ("center:balance:rotate=head", "center:balance=matrix")
@@ -32,7 +31,7 @@ def candidates(architecture: Architecture, site: str, engine: str) -> list[str]:
     """Some may not fit a given model's widths."""
     if site == "weights":
         widths = [width_at(architecture, slot) for slot in slots(architecture, site)]
-        if engine != "any" or all(map(rotation.has_size, set(widths))):
+        if engine != "any" or all(map(hadamard.has_size, set(widths))):
             return _WEIGHTS[engine]
         size = min(width & -width for width in widths)
         return [f"{recipe.replace(':rotate=row', '')}:rotate={size}" for recipe in _WEIGHTS[engine]]

@@ -15,12 +15,13 @@ from mxlab.formats import custom
 from mxlab.formats.catalogue import Entry
 from mxlab.models.architecture import Architecture
 from mxlab.models.model import Model
-from mxlab.options import MAX_SEED, SITES, checked
+from mxlab.options import MAX_SEED, checked
 from mxlab.plans.rules import Calibrated, Plan, Rule, Slot, layer_text, slots
 from mxlab.recipes.parse import parse_recipe, user_entry
 from mxlab.recipes.recipe import Recipe
+from mxlab.sites import SITES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, TABLES_VERSION = 1, "2"
 TOKENS = "calibration_tokens"
 _KEYS = ("version", "name", "model", "model_fingerprint", "seed", "tables", "tables_sha256", "formats", "rule")
 _RULE_KEYS = ("site", "recipe", "layers", "attention", "tensors")
@@ -48,7 +49,7 @@ def _rules(given: Any, formats: Mapping[str, Entry]) -> list[Rule]:
     for site in sites:
         if site not in SITES:
             raise unknown("site", site, (*SITES, "kv"))
-    where = ", ".join(layers) * (layers != ["all"]), str(given.get("attention", "")).lower(), tuple(tensors)
+    where = "" if layers == ["all"] else ", ".join(layers), str(given.get("attention", "")).lower(), tuple(tensors)
     return [Rule(site, parse_recipe(given["recipe"], site, formats), *where) for site in sites]
 
 
@@ -62,7 +63,10 @@ def _calibrated(path: Path, content: Mapping[str, Any]) -> Calibrated:
     if not path.is_file():
         raise InputError(f"its tables file {path} is missing")
     tables = {name: tensor.read() for name, tensor in safetensors_files.open_file(path).items()}
-    made_for = safetensors_files.metadata(path).get("model_fingerprint")
+    notes = safetensors_files.metadata(path)
+    made_for, version = notes.get("model_fingerprint"), notes.get("format_version", "1")
+    if version not in ("1", TABLES_VERSION):
+        raise InputError(f"{path} has format version {version}; upgrade mxlab")
     if not made_for or TOKENS not in tables:
         raise InputError(f"{path} doesn't hold a plan's tables")
     if "tables_sha256" in content and content["tables_sha256"] != files.sha256(path):
@@ -128,7 +132,9 @@ def write_plan(folder: Path, plan: Plan, model: Model) -> None:
         tables = folder / files.PLAN_TABLES
         with files.replacing(tables) as temporary:
             arrays = {TOKENS: plan.calibrated.tokens, **plan.calibrated.tables}
-            safetensors_files.write_file(temporary, arrays, {"model_fingerprint": model.fingerprint})
+            safetensors_files.write_file(
+                temporary, arrays, {"model_fingerprint": model.fingerprint, "format_version": TABLES_VERSION}
+            )
         content |= {"tables": tables.name, "tables_sha256": files.sha256(tables)}
     entries = {rule.recipe.name: rule.recipe.entry for rule in plan.rules}
     # A scale function can't be stored, so such a format has to be defined wherever the plan runs.

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from mxlab.models.architecture import Architecture
-from mxlab.plans.rules import Slot, slots
-from mxlab.plans.steps import Step, width_at
+from mxlab.plans.placements import Placement
+from mxlab.plans.rules import Slot, slots, width_at
 from mxlab.recipes.parse import parse_recipe
-from mxlab.recipes.recipe import CACHE_SITES
+from mxlab.sites import CACHE_SITES
 
 # Its converter interleaves K's channels for these families alone.
 INTERLEAVED_FAMILIES = ("llama", "mistral")
@@ -57,9 +57,9 @@ def flags(architecture: Architecture, cache_type: str) -> str:
     return f"llama.cpp with -fa on -ctk {cache_type} -ctv {cache_type}, on {where}"
 
 
-def type_of(architecture: Architecture, steps: Iterable[Step]) -> str | None:
-    """The cache type whose recipes these steps' K and V have, if there is one."""
-    given = {step.slot: step.recipe for step in steps if step.site in CACHE_SITES}
+def type_of(architecture: Architecture, placements: Iterable[Placement]) -> str | None:
+    """The cache type whose recipes these placements' K and V have, if there is one."""
+    given = {placed.slot: placed.recipe for placed in placements if placed.site in CACHE_SITES}
     for name in (*CACHE_TYPES, "f16"):
         if given == {slot: parse_recipe(text, slot.site) for slot, text in cache(architecture, name).items()}:
             return name

@@ -10,8 +10,8 @@ import numpy as np
 
 from mxlab.errors import InputError, unknown
 from mxlab.models.architecture import Architecture
-from mxlab.options import SITES
 from mxlab.recipes.recipe import Recipe
+from mxlab.sites import CACHE_SITES, HEAD_SITES, SITE, SITES
 from mxlab.strings import name_matches
 
 OUTSIDE = -1
@@ -35,21 +35,47 @@ class Slot(NamedTuple):
     site: str
     name: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.layer}/{self.site}/{self.name}"
+
 
 @functools.lru_cache(maxsize=64)
 def slots(architecture: Architecture, site: str) -> tuple[Slot, ...]:
-    if site in ("embedding", "head"):
+    if SITE[site].scope == "model":
         return (Slot(OUTSIDE, site),)
     found = []
     for index, layer in enumerate(architecture.layers):
         groups = architecture.linears(index)
         names = {
-            "weights": [name for group in groups.values() for name in group],
-            "activations": list(groups),
-            "q": [""] * bool(layer.attention),
-        }.get(site, [""] * bool(layer.cache))
-        found += [Slot(index, site, name) for name in names]
+            "linear": [name for group in groups.values() for name in group],
+            "input": list(groups),
+            "attention": [""] if layer.attention else [],
+            "cache": [""] if layer.cache else [],
+        }
+        found += [Slot(index, site, name) for name in names[SITE[site].scope]]
     return tuple(found)
+
+
+def input_of(architecture: Architecture, slot: Slot) -> str:
+    """The group of linear layers that a weight or an activation belongs to."""
+    return architecture.group_of(slot.layer, slot.name) if SITE[slot.site].scope == "linear" else slot.name
+
+
+@functools.lru_cache(maxsize=2**16)
+def width_at(architecture: Architecture, slot: Slot) -> int:
+    """The length of the rows that are quantized."""
+    if slot.layer == OUTSIDE:
+        return architecture.width
+    if slot.site in HEAD_SITES:
+        return architecture.attention(slot.layer).head_size
+    return next(iter(architecture.linears(slot.layer)[input_of(architecture, slot)].values()))[1]
+
+
+def heads_at(architecture: Architecture, slot: Slot) -> int:
+    if slot.site not in HEAD_SITES:
+        return 1
+    attention = architecture.attention(slot.layer)
+    return attention.kv_heads if slot.site in CACHE_SITES else attention.heads
 
 
 def layer_set(text: str, count: int) -> set[int]:
@@ -88,7 +114,7 @@ class Rule:
             raise unknown("attention kind", self.attention, KINDS)
 
     def __str__(self) -> str:
-        where = [f"layers {self.layers}" * bool(self.layers), self.attention, ", ".join(self.tensors)]
+        where = [self.layers and f"layers {self.layers}", self.attention, ", ".join(self.tensors)]
         return " ".join([f"{self.site}={self.recipe}", *(f"({part})" for part in where if part)])
 
 

@@ -2,25 +2,18 @@
 
 import functools
 import math
+from collections.abc import Iterable
 
 from mxlab.formats.geometry import Geometry
 from mxlab.models.architecture import EMBEDDING, HEAD, Architecture
 from mxlab.models.model import Model
-from mxlab.options import SITES
-from mxlab.plans.rules import Slot, slots
-from mxlab.plans.steps import Configuration, Step, width_at
-from mxlab.recipes import tokens
-from mxlab.recipes.recipe import CACHE_SITES, KEPT_BITS, NONE, TOKEN_SITES, Recipe
-from mxlab.recipes.tables import TABLE_BITS, table_bits
+from mxlab.plans.placements import Configuration, Placement
+from mxlab.plans.rules import Slot, heads_at, input_of, slots, width_at
+from mxlab.recipes.recipe import KEPT_BITS, UNQUANTIZED, Recipe
+from mxlab.recipes.step import TABLE_BITS
+from mxlab.sites import CACHE_SITES, HEAD_SITES, SITES, TOKEN_SITES, WEIGHT_SITES
 
 TENSOR_SCALE_BITS = 32
-
-
-def heads_at(architecture: Architecture, slot: Slot) -> int:
-    if slot.site not in ("k", "v", "q"):
-        return 1
-    attention = architecture.attention(slot.layer)
-    return attention.heads if slot.site == "q" else attention.kv_heads
 
 
 @functools.lru_cache(maxsize=2**17)
@@ -28,7 +21,7 @@ def geometry_at(architecture: Architecture, slot: Slot, recipe: Recipe) -> Geome
     """A weight's blocks, or those of one token, or one group of tokens, in one head."""
     width = width_at(architecture, slot)
     if slot.site in TOKEN_SITES:
-        return tokens.geometry(recipe, width)
+        return recipe.token_geometry(width)
     shape = architecture.linear_shape(slot.layer, slot.name) if slot.name else (architecture.vocabulary, width)
     return Geometry(recipe.format, shape)
 
@@ -43,7 +36,7 @@ def _slot_size(architecture: Architecture, slot: Slot, recipe: Recipe, context: 
     if slot.site in TOKEN_SITES:
         window = architecture.attention(slot.layer).window if slot.site in CACHE_SITES else None
         heads, held, width = heads_at(architecture, slot), min(context, window or context), width_at(architecture, slot)
-        return heads * tokens.stored_bits(recipe, context, window, width), heads * held * width
+        return heads * recipe.token_bits(context, held, width), heads * held * width
     geometry = geometry_at(architecture, slot, recipe)
     return geometry.stored_bits, math.prod(geometry.shape)
 
@@ -51,32 +44,31 @@ def _slot_size(architecture: Architecture, slot: Slot, recipe: Recipe, context: 
 def _own_table_bits(architecture: Architecture, slot: Slot, recipe: Recipe) -> int:
     """The tables of K, V, Q or an input that it shares with no partner."""
     channels = heads_at(architecture, slot) * width_at(architecture, slot)
-    return TENSOR_SCALE_BITS * recipe.format.tensor_scale + TABLE_BITS * channels * recipe.imatrix
-
-
-def _shaping_bits(architecture: Architecture, slot: Slot, recipe: Recipe) -> int:
-    return table_bits(recipe.shaping, heads_at(architecture, slot), width_at(architecture, slot))
+    return (TENSOR_SCALE_BITS if recipe.format.tensor_scale else 0) + (TABLE_BITS * channels if recipe.imatrix else 0)
 
 
 @functools.lru_cache(maxsize=2**17)
 def _cache_table_bits(architecture: Architecture, slot: Slot, recipe: Recipe) -> int:
     if recipe.is_none or slot.site not in CACHE_SITES:
         return 0
-    return _shaping_bits(architecture, slot, recipe) + _own_table_bits(architecture, slot, recipe)
+    of_steps = heads_at(architecture, slot) * recipe.table_bits(width_at(architecture, slot))
+    return of_steps + _own_table_bits(architecture, slot, recipe)
 
 
-def _linear_table_bits(architecture: Architecture, steps: tuple[Step, ...]) -> tuple[int, int]:
-    """Tables that belong to the weights, and those that Q and activations need besides."""
-    of_weights, of_inputs = dict[object, int](), dict[object, int]()
-    for step in (step for step in steps if step.calibration and step.site not in CACHE_SITES):
-        if step.site == "weights":
-            group = architecture.group_of(step.layer, step.name)
-            of_weights[step.layer, group, step.recipe.shaping] = _shaping_bits(architecture, step.slot, step.recipe)
-            continue
-        if step.site == "activations":
-            of_inputs[step.layer, step.name, step.recipe.shaping] = _shaping_bits(architecture, step.slot, step.recipe)
-        of_inputs[step.slot] = _own_table_bits(architecture, step.slot, step.recipe)
-    return sum(of_weights.values()), sum(bits for key, bits in of_inputs.items() if key not in of_weights)
+def _other_table_bits(architecture: Architecture, placements: Iterable[Placement]) -> dict[str, int]:
+    """By site. Tables that several tensors share count once: with the weights, or with K."""
+    counted, bits = set(), dict.fromkeys(SITES, 0)
+    calibrated = (placed for placed in placements if placed.calibration and placed.site not in CACHE_SITES)
+    for placed in sorted(calibrated, key=lambda placed: placed.site in TOKEN_SITES):
+        slot, recipe = placed.slot, placed.recipe
+        if slot.site in TOKEN_SITES:
+            bits[slot.site] += _own_table_bits(architecture, slot, recipe)
+        for step in recipe.steps:
+            owner = slot.layer, input_of(architecture, slot) or slot.site, step.spelling
+            if owner not in counted and not (step.mirrored and slot.site in HEAD_SITES):
+                bits[slot.site] += heads_at(architecture, slot) * step.bits(width_at(architecture, slot))
+            counted.add(owner)
+    return bits
 
 
 def _stored_bits(model: Model, name: str) -> int:
@@ -108,7 +100,7 @@ class Sizes:
         return ends.get(slot.site, f"layers.{slot.layer}.{slot.name}.weight")
 
     def _plain(self, slot: Slot) -> tuple[float, int]:
-        values = _slot_size(self.architecture, slot, NONE, self.context)[1]
+        values = _slot_size(self.architecture, slot, UNQUANTIZED, self.context)[1]
         if self.model.quantized_as and slot.site not in TOKEN_SITES:
             return _stored_bits(self.model, self._tensor_name(slot)), values
         return KEPT_BITS * values, values
@@ -122,18 +114,23 @@ class Sizes:
 
     def padded_sites(self, configuration: Configuration) -> list[str]:
         """Where rows hold no whole number of blocks."""
-        padded = {step.site for step in configuration.steps if is_padded(self.architecture, step.slot, step.recipe)}
+        padded = {
+            placed.site
+            for placed in configuration.placements
+            if is_padded(self.architecture, placed.slot, placed.recipe)
+        }
         return [site for site in SITES if site in padded]
 
     def of(self, configuration: Configuration) -> dict[str, float]:
         """Bits per value, and bytes in all."""
         bits, cache_tables = dict(self._bits), 0
-        for step in configuration.steps:
-            slot = step.slot
-            bits[step.site] += self.bits(slot, step.recipe) - self.plain[slot][0]
-            cache_tables += _cache_table_bits(self.architecture, slot, step.recipe)
-        weight_tables, input_tables = _linear_table_bits(self.architecture, configuration.steps)
-        bits["weights"] += weight_tables
+        for placed in configuration.placements:
+            slot = placed.slot
+            bits[placed.site] += self.bits(slot, placed.recipe) - self.plain[slot][0]
+            cache_tables += _cache_table_bits(self.architecture, slot, placed.recipe)
+        tables = _other_table_bits(self.architecture, configuration.placements)
+        for site in WEIGHT_SITES:
+            bits[site] += tables.pop(site)
         file_bits = self._file_bits + sum(bits[site] - self._bits[site] for site in ("weights", "embedding"))
         if not self.architecture.tied:
             file_bits += bits["head"] - self._bits["head"]
@@ -153,6 +150,6 @@ class Sizes:
             "weight_bits": per_value("weights"),
             "activation_bits": per_value("activations"),
             "cache_bytes": (bits["k"] + bits["v"]) / 8,
-            "table_bytes": (cache_tables + input_tables) / 8,
+            "table_bytes": (cache_tables + sum(tables.values())) / 8,
             "file_bytes": file_bits / 8,
         }

@@ -11,12 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from mxlab.errors import InputError, unknown
-from mxlab.options import SITES
 from mxlab.plots import labels, style
 from mxlab.plots.style import GREY, look, plain, styled
 from mxlab.results import rows as result_rows
 from mxlab.results.display import figure
 from mxlab.results.schema import AXES, NONE, SUMMARIES, run_settings
+from mxlab.sites import SITES
 
 Runs = xr.Dataset | Sequence[xr.Dataset] | Mapping[str, xr.Dataset]
 KL = "KL divergence (nats)"
@@ -39,7 +39,7 @@ def named(runs: Runs) -> dict[str, xr.Dataset]:
         + (f" ({baseline})" if (baseline := result_rows.quantized_baseline(run)) else "")
         for run, own in zip(listed, described, strict=True)
     ]
-    return {name + f" ({i + 1})" * (names.count(name) > 1): listed[i] for i, name in enumerate(names)}
+    return {f"{name} ({i + 1})" if names.count(name) > 1 else name: listed[i] for i, name in enumerate(names)}
 
 
 def main_recipe(row: pd.Series, first: Sequence[str] = ()) -> str:
@@ -134,9 +134,8 @@ def _frontier_panel(
         style.logarithmic(ax, "y")
         _size_axis(ax)
     units, meaning = SUMMARIES[size]
-    title = (
-        next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs"
-    ) + f" ({hidden} with zero or no KL not shown)" * bool(hidden)
+    title = next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs"
+    title += f" ({hidden} with zero or no KL not shown)" if hidden else ""
     style.finish(ax, plain(title, 70), f"{meaning} ({'MB' if units == 'bytes' else 'bits per value'})", KL)
     style.legend(ax, keys | entries, 18)
     labelled = [entry[1:] for entry in sorted(ranked, key=lambda entry: entry[0])]
@@ -182,7 +181,8 @@ def heatmap(
     grid, held = results[value].where(results["label"] != result_rows.BASELINE), []
     for axis in (axis for axis in AXES if axis in grid.dims and axis not in (rows, columns)):
         grid = grid.isel({axis: int(grid.count([other for other in grid.dims if other != axis]).values.argmax())})
-        held += [f", {axis}={result_rows.marked(table, axis, grid[axis].item())}"] * (grid[axis].item() != NONE)
+        if grid[axis].item() != NONE:
+            held.append(f", {axis}={result_rows.marked(table, axis, grid[axis].item())}")
     grid = grid.transpose(rows, columns).dropna(rows, how="all").dropna(columns, how="all")
     if not grid.size:
         raise InputError(f"these results have no {value} over {rows} and {columns}")

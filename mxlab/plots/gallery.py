@@ -33,7 +33,7 @@ def _drawers(runs: Sequence[xr.Dataset]) -> dict[str, Callable[[], Figure]]:
         }
     sizes = list(dict.fromkeys(size for run in runs for size in rows.sizes_in_play(rows.table(run))))
     drawers = {
-        "frontier" + f"_{size}" * (size != sizes[0]): functools.partial(plots.frontier, runs, size=size)
+        "frontier" if size == sizes[0] else f"frontier_{size}": functools.partial(plots.frontier, runs, size=size)
         for size in sizes
     }
     drawers["predicted_vs_measured"] = functools.partial(plots.predicted_vs_measured, runs)

@@ -26,7 +26,7 @@ def _variable(results: xr.Dataset, *names: str) -> xr.DataArray:
     for name in names:
         if name in results and results[name].notnull().any():
             return results[name]
-    advice = "; use method=predict or method=both" * all(name.startswith("predicted") for name in names)
+    advice = "; use method=predict or method=both" if all(name.startswith("predicted") for name in names) else ""
     raise InputError(f"these results have no {names[0]}{advice}")
 
 
@@ -90,7 +90,7 @@ def sensitivity(
     """
     if by not in BREAKDOWNS:
         raise unknown("breakdown", by, BREAKDOWNS)
-    variable = _variable(results, f"predicted_by_{by}", *["sqnr"] * (by == "layer"))
+    variable = _variable(results, f"predicted_by_{by}", *(["sqnr"] if by == "layer" else []))
     (ax,), rows = style.panels(ax, 1, 8.0), table(results)
     if by in ("head", "channel", "tensor"):
         title = plain(_name(rows, *_image(ax, variable, site, recipe)), 70)

@@ -18,9 +18,12 @@ from mxlab.formats import codec, exact, executables, pages
 from mxlab.formats.geometry import Geometry
 from mxlab.formats.layouts import Layout
 from mxlab.options import MAX_SEED
-from mxlab.recipes.basis import WHOLE, Basis, Change
 from mxlab.recipes.parse import parse_recipe
+from mxlab.recipes.quantizer import Quantizer
 from mxlab.recipes.recipe import Recipe
+from mxlab.recipes.step import Basis
+from mxlab.recipes.steps.orthogonal import Rotate, Signs
+from mxlab.sites import ARRAY
 
 
 def as_array(x: Any) -> Array:
@@ -73,7 +76,7 @@ def fitted(
     """The recipe, axis and importance, checked against a shape."""
     axis = _checked_axis(axis, shape)
     width = Geometry(recipe.format, _moved_shape(shape, axis)).shape[-1]
-    recipe.shaping.basis.check(width)
+    recipe.check(ARRAY, width)
     if imatrix is None:
         if recipe.imatrix:
             raise InputError(f"recipe {recipe.text!r} needs a weight per column: pass imatrix=")
@@ -84,22 +87,17 @@ def fitted(
     return replace(recipe, format=recipe.format.searching()), axis, importance
 
 
-def guide(recipe: Recipe, seed: int, importance: Array | None) -> codec.Guide:
-    basis = recipe.shaping.basis
-    if importance is not None:
-        importance = Change(Basis(interleaved=basis.interleaved)).enter(importance)
-        if basis.rotate and importance.size:
-            # Every rotated column is an equal mix of its group's columns.
-            size = basis.size(len(importance))
-            importance = jnp.repeat(importance.reshape(-1, size).mean(-1), size)
-    return codec.Guide(None, importance, jax.random.key(seed) if recipe.format.stochastic else None)
+def quantizer(recipe: Recipe, seed: int, importance: Array | None = None) -> Quantizer:
+    if importance is not None and importance.size:
+        for step in recipe.steps:
+            importance = step.importance(importance)
+    key = jax.random.key(seed) if recipe.format.stochastic else None
+    return Quantizer(recipe, Basis.without_tables(recipe.steps, seed), codec.Guide(None, importance, key))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _straight_through(recipe: Recipe, axis: int, seed: int, x: Array, importance: Array | None) -> Array:
-    change = Change(recipe.shaping.basis, seed)
-    y = codec.round_trip(recipe.format, change.enter(_to_last(x, axis)), guide(recipe, seed, importance))
-    return _from_last(change.leave(y), axis, x.shape)
+    return _from_last(quantizer(recipe, seed, importance).round_trip(_to_last(x, axis))[0], axis, x.shape)
 
 
 @_straight_through.defjvp
@@ -160,7 +158,7 @@ class Packed:
 
 def _packed(encoded: codec.Encoded, recipe: Recipe, shape: tuple[int, ...], axis: int, seed: int) -> Packed:
     geometry = Geometry(recipe.format, _moved_shape(shape, axis))
-    *rows, across = geometry.grid
+    *rows, across = geometry.block_counts
     fields = {name: codes.reshape(*rows, across * codes.shape[1]) for name, codes in encoded.fields.items()}
     return Packed(geometry.to_padded(encoded.codes), fields, encoded.tensor_scale, recipe, shape, axis, seed)
 
@@ -173,8 +171,10 @@ def _encoded(packed: Packed) -> codec.Encoded:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _quantize(recipe: Recipe, axis: int, seed: int, x: Array, importance: Array | None) -> Packed:
-    entered = Change(recipe.shaping.basis, seed).enter(_to_last(x, axis))
-    return _packed(codec.encode(recipe.format, entered, guide(recipe, seed, importance)), recipe, x.shape, axis, seed)
+    own = quantizer(recipe, seed, importance)
+    return _packed(
+        codec.encode(recipe.format, own.basis.enter(_to_last(x, axis)), own.guide), recipe, x.shape, axis, seed
+    )
 
 
 def quantize(x: ArrayLike, recipe: str, axis: int = -1, *, imatrix: ArrayLike | None = None, seed: int = 0) -> Packed:
@@ -186,8 +186,7 @@ def quantize(x: ArrayLike, recipe: str, axis: int = -1, *, imatrix: ArrayLike | 
 
 @pages.Jitted
 def _dequantize(packed: Packed) -> Array:
-    y = codec.decode(packed.recipe.format, _encoded(packed), packed.geometry.shape)
-    y = Change(packed.recipe.shaping.basis, packed.seed).leave(y)
+    y = quantizer(packed.recipe, packed.seed).decode(_encoded(packed), packed.geometry.shape)
     return _from_last(y, packed.axis, packed.shape)
 
 
@@ -210,15 +209,15 @@ def from_bytes(
         raise InputError(f"shape {lengths} has a negative length")
     parsed, axis = parse_recipe(recipe), _checked_axis(axis, lengths)
     geometry = Geometry(parsed.format, _moved_shape(lengths, axis))
-    parsed.shaping.basis.check(geometry.shape[-1])
+    parsed.check(ARRAY, geometry.shape[-1])
     encoded = Layout(geometry, layout).unpack(raw.reshape(-1))
     return jax.device_put(_packed(encoded, parsed, lengths, axis, check_seed(seed)))
 
 
 @functools.partial(pages.Jitted, static=3)
-def _hadamard(change: Change, axis: int, inverse: bool, x: Array) -> Array:
+def _hadamard(basis: Basis, axis: int, inverse: bool, x: Array) -> Array:
     last = _to_last(x, axis)
-    return _from_last(change.leave(last) if inverse else change.enter(last), axis, x.shape)
+    return _from_last(basis.leave(last) if inverse else basis.enter(last), axis, x.shape)
 
 
 def hadamard(
@@ -232,6 +231,7 @@ def hadamard(
     axis = _checked_axis(axis, array.shape)
     if size is not None and operator.index(size) < 1:
         raise InputError(f"a rotation's size must be positive, not {size}")
-    basis = Basis(WHOLE if size is None else int(size), signs)
-    basis.check(_moved_shape(array.shape, axis)[-1])
-    return _hadamard(array.shape, Change(basis, check_seed(seed)), axis, inverse, array)
+    rotation = Rotate(None if size is None else int(size))
+    rotation.check(ARRAY, _moved_shape(array.shape, axis)[-1])
+    basis = Basis.without_tables((Signs(), rotation) if signs else (rotation,), check_seed(seed))
+    return _hadamard(array.shape, basis, axis, inverse, array)

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import runpy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,33 +14,25 @@ import numpy as np
 from mxlab.errors import InputError, unknown
 from mxlab.formats import custom
 from mxlab.formats.catalogue import ALIASES, CATALOGUE, Entry
-from mxlab.options import SITES, definitions_in, is_script
-from mxlab.recipes.basis import WHOLE, Basis
-from mxlab.recipes.recipe import CACHE_SITES, TOKEN_SITES, Recipe, Shaping
+from mxlab.formats.format import Format
+from mxlab.options import definitions_in, is_script
+from mxlab.recipes import values
+from mxlab.recipes.layout import CacheLayout
+from mxlab.recipes.recipe import Recipe
+from mxlab.recipes.roundings import ROUNDINGS, Rounding
+from mxlab.recipes.step import FITTED, Part, Step
+from mxlab.recipes.steps import STEPS
+from mxlab.recipes.steps.matrices import Wush
+from mxlab.recipes.steps.orthogonal import Rotate
+from mxlab.sites import ARRAY, CACHE_SITES, TOKEN_SITES, WEIGHT_SITES
 
-ARRAY = "array"
-_EVERYWHERE = (*SITES, ARRAY)
-_LINEAR = ("weights", "activations")
-# Where each step may stand. `order` and `rope` describe K and leave V alone, so one recipe can serve both.
-STEPS = {
-    "rotate": _EVERYWHERE,
-    "signs": _EVERYWHERE,
-    "order": (*CACHE_SITES, "q", ARRAY),
-    "center": CACHE_SITES,
-    "smooth": (*CACHE_SITES, *_LINEAR),
-    "balance": CACHE_SITES,
-    "imatrix": (*CACHE_SITES, "weights", ARRAY),
-    "gptq": ("weights",),
-    "awq": _LINEAR,
-    "wush": _LINEAR,
-    "sink": CACHE_SITES,
-    "recent": CACHE_SITES,
-    "rope": CACHE_SITES,
-    "axis": CACHE_SITES,
-}
-FLAGS = ("signs", "center", "imatrix", "awq")
-OPTIONAL_VALUES = ("smooth", "balance", "gptq", "wush")
-WEIGHT_SITES = ("weights", "embedding", "head")
+_PARTS: dict[str, type[Part]] = {kind.name: kind for kind in (*STEPS, *ROUNDINGS)}
+# The other options beyond a format's, and where they may stand. `rope` leaves V alone, so one recipe can serve both.
+_SETTINGS = {"imatrix": (*CACHE_SITES, "weights", ARRAY)} | dict.fromkeys(
+    ("sink", "recent", "rope", "axis"), CACHE_SITES
+)
+_FORMAT_OPTIONS = (*custom.OPTIONS, "variant")
+Options = dict[str, str | None]
 
 _BUILT_IN = CATALOGUE | {alias: CATALOGUE[target] for alias, target in ALIASES.items()}
 _defined: dict[str, Entry] = {}
@@ -102,107 +94,79 @@ def user_entries(formats: Any = None, define: str | os.PathLike[str] | None = No
     return entries | {name: user_entry(name, own) for name, own in custom.definitions(formats or {}).items()}
 
 
-def _split(text: str) -> dict[str, str | None]:
-    options: dict[str, str | None] = {}
-    known = (*custom.OPTIONS, "variant", *STEPS)
-    for part in filter(None, text.split(":")):
-        name, equals, value = (piece.strip().lower() for piece in part.partition("="))
-        if name not in known:
-            raise unknown("option", name, known)
+def _split(text: str) -> Options:
+    options: Options = {}
+    for piece in filter(None, text.split(":")):
+        name, equals, value = (word.strip().lower() for word in piece.partition("="))
         if name in options:
             raise InputError(f"{name} is given twice")
-        if equals and name in FLAGS:
-            raise InputError(f"{name} is a flag and takes no value")
-        if not value and (equals or name not in FLAGS + OPTIONAL_VALUES):
-            raise InputError(f"{name} needs a value, as in {name}=...")
-        options[name] = value or None
+        options[name] = values.given(name, value or None) if equals else None
     return options
 
 
-def _count(options: Mapping[str, str | None], name: str) -> int:
-    value = options.get(name) or "0"
-    if not re.fullmatch(r"[0-9]{1,9}", value):
-        raise InputError(f"{name}={value} is not a whole number")
-    return int(value)
-
-
-def _choice(options: Mapping[str, str | None], name: str, *choices: str) -> str | None:
-    """The option's value; its first choice if it stands bare."""
-    if name not in options:
-        return None
-    value = options[name] or choices[0]
-    if value not in choices:
-        raise unknown(f"value of {name}", value, choices)
-    return value
-
-
-def _smoothing(options: Mapping[str, str | None], site: str) -> float | None:
-    if "smooth" not in options:
-        return None
-    value = options["smooth"] or ("1" if site in CACHE_SITES else "0.5")
-    if not re.fullmatch(r"[01]|0?\.[0-9]+|1\.0+", value):
-        raise InputError(f"smooth={value} is not a strength from 0 to 1")
-    return float(value)
-
-
-def _shaping(options: Mapping[str, str | None], site: str, block: int) -> Shaping:
-    named_sizes = {"head": WHOLE, "row": WHOLE, "none": 0}
-    rotate = named_sizes[options["rotate"] or ""] if options.get("rotate") in named_sizes else _count(options, "rotate")
-    wush = (_count(options, "wush") or block) if "wush" in options else 0
-    if wush and rotate not in (0, wush):
-        raise InputError("wush brings its own rotation; leave out rotate")
-    if options.get("gptq") == "mr" and "rotate" not in options:
-        rotate = block
-    if options.get("balance") == "matrix" and "rotate" not in options:
-        rotate = WHOLE
-    if "signs" in options and not (rotate or wush):
-        raise InputError("signs needs a rotation: add rotate=N")
-    if sum(name in options for name in ("smooth", "balance", "awq", "wush")) > 1:
-        raise InputError("smooth, balance, awq and wush each set the channels' scales; choose one")
-    interleaved = _choice(options, "order", "interleaved", "halves") == "interleaved" and site != "v"
-    return Shaping(
-        Basis(wush or rotate, "signs" in options, interleaved),
-        center="center" in options,
-        smooth=_smoothing(options, site),
-        balance=_choice(options, "balance", "channel", "matrix"),
-        awq="awq" in options,
-        wush=wush,
-        before_rope=_choice(options, "rope", "before", "after") == "before" and site != "v",
-    )
-
-
-def _build(entry: Entry, options: dict[str, str | None], site: str) -> Recipe:
-    for name in options:
-        if site not in STEPS.get(name, _EVERYWHERE):
-            places = ", ".join(place for place in STEPS[name] if place != ARRAY)
-            raise InputError(
-                f"{name} is a step of a sweep's {places}, not of {'a lone array' if site == ARRAY else site}"
-            )
-    variant = options.get("variant") or (entry.weight_variant if site in WEIGHT_SITES else None)
+def _format(entry: Entry, options: Options, site: str) -> Format:
+    given = {name: values.given(name, options[name]) for name in _FORMAT_OPTIONS if name in options}
+    variant = given.pop("variant", entry.weight_variant if site in WEIGHT_SITES else None)
     if variant and variant not in entry.variants:
         raise unknown("variant", variant, entry.variants) if entry.variants else InputError("it has no variants")
-    fmt = entry.variants[variant] if variant else entry.format
-    separate = options.get("tensor_scale") == "separate"
-    if separate:
-        options = options | {"tensor_scale": "absmax"}
-    fmt = custom.altered(fmt, {name: options[name] for name in custom.OPTIONS if name in options})
-    gptq = _choice(options, "gptq", "plain", "mr")
-    if "imatrix" in options:
-        if "scale" in options and not fmt.searches:
-            raise InputError(f"scale={fmt.scale} doesn't search, so importance weights can't guide it")
-        fmt = fmt.searching()
-    if gptq and fmt.stochastic:
-        raise InputError("gptq rounds to nearest; leave out rounding=stochastic")
-    along_tokens = _choice(options, "axis", "tokens", "channels") == "tokens"
+    if given.get("tensor_scale") == "separate":
+        given["tensor_scale"] = "absmax"
+    fmt = custom.altered(entry.variants[variant] if variant else entry.format, given)
+    if "imatrix" not in options:
+        return fmt
+    values.flag("imatrix", options["imatrix"])
+    if "scale" in options and not fmt.searches:
+        raise InputError(f"scale={fmt.scale} doesn't search, so importance weights can't guide it")
+    return fmt.searching()
+
+
+def _layout(options: Options, site: str, fmt: Format) -> CacheLayout:
+    along_tokens = values.choice("axis", options.get("axis", "channels"), "tokens", "channels") == "tokens"
     if along_tokens and fmt.block is None:
         raise InputError("axis=tokens needs blocks of a fixed length")
     if site in TOKEN_SITES and isinstance(fmt.block, tuple) and not along_tokens:
         raise InputError(
             f"a tile at {site} would read later tokens; use block={fmt.block[1]}, or axis=tokens in a cache"
         )
-    shaping = _shaping(options, site, fmt.tile(32)[1])
-    counts = _count(options, "sink"), _count(options, "recent")
-    return Recipe(fmt, shaping, "imatrix" in options, gptq, *counts, along_tokens, separate and site == "weights")
+    before_rope = values.choice("rope", options.get("rope", "after"), "before", "after") == "before" and site == "k"
+    sink, recent = (values.count(name, options.get(name, "0")) for name in ("sink", "recent"))
+    return CacheLayout(sink, recent, along_tokens, before_rope)
+
+
+def ordered(steps: Iterable[Step]) -> tuple[Step, ...]:
+    """The steps in the order in which they act, if they go together."""
+    by_name = {step.name: step for step in sorted(steps, key=lambda step: step.rank)}
+    if len(fitted := [name for name, step in by_name.items() if step.rank == FITTED]) > 1:
+        raise InputError(f"{' and '.join(fitted)} are each fitted to the same channels; choose one")
+    if "signs" in by_name and "rotate" not in by_name:
+        raise InputError("signs needs a rotation: add rotate=N")
+    if isinstance(wush := by_name.get("wush"), Wush) and by_name.get("rotate") != Rotate(wush.size):
+        raise InputError("wush brings its own rotation; leave out rotate")
+    return tuple(by_name.values())
+
+
+def _build(entry: Entry, options: Options, site: str) -> Recipe:
+    sites = _SETTINGS | {name: kind.sites for name, kind in _PARTS.items()}
+    for name in options:
+        if name not in sites and name not in _FORMAT_OPTIONS:
+            raise unknown("option", name, (*_FORMAT_OPTIONS, *sites))
+        if site not in sites.get(name, [site]):
+            places = ", ".join(place for place in sites[name] if place != ARRAY)
+            raise InputError(
+                f"{name} is a step of a sweep's {places}, not of {'a lone array' if site == ARRAY else site}"
+            )
+    fmt = _format(entry, options, site)
+
+    def parsed(given: Mapping[str, str | None]) -> list[Part]:
+        return [part for name in given if name in _PARTS and (part := _PARTS[name].parse(given[name], site, fmt))]
+
+    parts = parsed(options)
+    parts += parsed({name: own for part in parts for name, own in part.implies(fmt).items() if name not in options})
+    rounding = next((part for part in parts if isinstance(part, Rounding)), None)
+    steps, separate = ordered(p for p in parts if isinstance(p, Step)), options.get("tensor_scale") == "separate"
+    return Recipe(
+        fmt, steps, rounding, _layout(options, site, fmt), "imatrix" in options, separate and site == "weights"
+    )
 
 
 def find_entry(name: str, formats: Mapping[str, Entry]) -> Entry | None:
@@ -217,7 +181,7 @@ def parse_recipe(text: str, site: str = ARRAY, formats: Mapping[str, Entry] | No
     text = text.strip()
     name = text.partition(":")[0].strip()
     entry = find_entry(name, formats or {})
-    if entry is None and name.partition("=")[0].lower() in (*STEPS, *custom.OPTIONS):
+    if entry is None and name.partition("=")[0].lower() in (*_PARTS, *_SETTINGS, *custom.OPTIONS):
         raise InputError(f"{name!r} is an option, and joins its format with a colon, as in mxfp4:{name}")
     if entry is None:
         raise unknown("format", name.lower(), {**_BUILT_IN, **_defined, **(formats or {})})
@@ -229,6 +193,8 @@ def _parse(entry: Entry, text: str, site: str) -> Recipe:
     try:
         options = _split(text.partition(":")[2])
         defaults = {} if options.get("rotate") in ("none", "0") else _split(entry.steps)
+        if "wush" in options and options.get("rotate") in ("none", "0"):
+            del options["rotate"]
         return replace(_build(entry, defaults | options, site), text=text, entry=entry)
     except InputError as error:
         raise InputError(f"recipe {text!r}: {error}") from None

@@ -1,85 +1,110 @@
-"""A parsed recipe."""
+"""A parsed recipe: a format, a chain of steps, a rounding and a cache layout."""
 
 import functools
 import hashlib
-import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 from mxlab.formats.catalogue import CATALOGUE, Entry
 from mxlab.formats.custom import describe
 from mxlab.formats.format import Format
-from mxlab.recipes.basis import Basis
+from mxlab.formats.geometry import Geometry
+from mxlab.recipes.layout import CacheLayout
+from mxlab.recipes.roundings import Rounding
+from mxlab.recipes.step import Part, Step
+from mxlab.sites import CACHE_SITES, TOKEN_SITES
 
-CACHE_SITES = ("k", "v")
-TOKEN_SITES = ("k", "v", "q", "activations")
 # Unquantized values are float32 in the simulation, and counted as engines hold them.
 KEPT_BITS = 16
 
 
-@dataclass(frozen=True)
-class Shaping:
-    """The steps that change the basis. A weight shares them with its input, and K with Q."""
-
-    basis: Basis = field(default_factory=Basis)
-    center: bool = False
-    smooth: float | None = None
-    balance: str | None = None
-    awq: bool = False
-    wush: int = 0
-    before_rope: bool = False
-    awq_format: Format | None = None
-    serves_activations: bool = field(default=False, repr=False)
-
-    @property
-    def calibrated(self) -> bool:
-        return bool(self.center or self.smooth is not None or self.balance or self.awq or self.wush)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Recipe:
-    """`separate_scales` gives each weight a tensor scale of its own. `entry` is what the format's name stood for."""
+    """Recipes are equal if their spellings are. `text` is as typed, and `entry` is what its first word stood for."""
 
     format: Format
-    shaping: Shaping = field(default_factory=Shaping)
+    steps: tuple[Step, ...] = ()
+    rounding: Rounding | None = None
+    layout: CacheLayout = CacheLayout()
     imatrix: bool = False
-    gptq: str | None = None
-    sink: int = 0
-    recent: int = 0
-    along_tokens: bool = False
-    separate_scales: bool = field(default=False, repr=False)
-    text: str = field(default="", compare=False, repr=False)
-    entry: Entry | None = field(default=None, compare=False, repr=False)
+    separate_scales: bool = False
+    text: str = ""
+    entry: Entry | None = None
 
     def __str__(self) -> str:
         return self.text
 
     def __hash__(self) -> int:
-        return hash(self.fingerprint)
+        return hash(self.spelling)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and self.spelling == other.spelling
+
+    @functools.cached_property
+    def spelling(self) -> str:
+        """The one canonical text. An option that isn't set takes no part, so a new one changes no stored key."""
+        words = [self.format.spelling, *(f"mirrored {s.spelling}" if s.mirrored else s.spelling for s in self.steps)]
+        flags = {"imatrix": self.imatrix, "tensor_scale=separate": self.separate_scales}
+        words += [word for word, is_set in flags.items() if is_set] + self.layout.spelling
+        return ":".join([*words, self.rounding.spelling] if self.rounding else words)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the full definition, however it was spelt."""
-        # Stored plans name their tables by this, so a later field counts only where it is set.
-        later = {"separate_scales": self.separate_scales, "serves_activations": self.shaping.serves_activations}
-        described = describe(self) | {name: True for name, is_set in later.items() if is_set}
-        return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:20]
+        return hashlib.sha256(self.spelling.encode()).hexdigest()[:20]
 
     @property
     def name(self) -> str:
         """The format's name, as typed."""
         return self.text.partition(":")[0].partition(" in the basis of ")[0].strip()
 
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (*self.steps, self.rounding) if self.rounding else self.steps
+
     @functools.cached_property
     def is_none(self) -> bool:
-        return self.format == NONE.format
+        return self.format == UNQUANTIZED.format
+
+    def needs(self, site: str) -> set[str]:
+        """The kinds of statistics that it reads at a site."""
+        kinds = {kind for part in self.parts for kind in part.needs(site)}
+        if self.format.tensor_scale and site in TOKEN_SITES:
+            kinds.add("extremes")
+        if self.imatrix:
+            kinds |= {"gradients"} if site in CACHE_SITES else {"moments", "products"} if self.steps else {"moments"}
+        return kinds
+
+    def check(self, site: str, width: int) -> str:
+        """Refuse a place that it doesn't fit. Returns the hashes of users' functions there."""
+        return "".join(part.check(site, width) for part in self.parts)
+
+    def table_bits(self, width: int) -> int:
+        """Its steps' tables, for one head or one input."""
+        return sum(step.bits(width) for step in self.steps)
 
     @property
     def token_group(self) -> int:
         """How many tokens of a cache are quantized together."""
-        if not self.along_tokens:
+        if not self.layout.along_tokens:
             return 1
         struct = self.format.ggml if self.format.layout == "ggml" else None
         return self.format.tile(0)[1] * (struct.blocks if struct else 1)
 
+    def token_geometry(self, width: int) -> Geometry:
+        """The blocks of one token, or of one group of tokens."""
+        return Geometry(self.format, (width, self.token_group) if self.layout.along_tokens else (1, width))
 
-NONE = Recipe(CATALOGUE["none"].format, text="none")
+    def token_bits(self, context: int, held: int, width: int) -> float:
+        """Bits in one head, or one input, that holds the latest `held` of `context` tokens."""
+        sink, group = self.layout.sink, self.token_group
+        completed = max(context - sink - self.layout.recent, 0) // group * group
+        quantized = 0 if self.is_none else max(sink + completed - max(sink, context - held), 0)
+        return quantized * self.token_geometry(width).block_bits / group + (held - quantized) * width * KEPT_BITS
+
+
+UNQUANTIZED = Recipe(CATALOGUE["none"].format, text="none")
+
+
+def described(recipe: Recipe) -> dict[str, Any]:
+    """For a reader of the results, as JSON values."""
+    return {"spelling": recipe.spelling, "format": describe(recipe.format)}

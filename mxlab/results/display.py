@@ -21,7 +21,7 @@ HEADINGS = {
 }
 
 
-class Table(pd.DataFrame):
+class Summary(pd.DataFrame):
     """Text that a terminal or a notebook shows with all its columns, and never as mathematics."""
 
     def __repr__(self) -> str:
@@ -73,7 +73,7 @@ def _comparison(results: xr.Dataset) -> pd.DataFrame:
     found = pd.DataFrame(shown).reset_index()
     if "padded" in rows:
         found["format"] += [result_rows.PADDED if padded == 1 else "" for padded in rows["padded"]]
-    return Table(found)
+    return Summary(found)
 
 
 def summary(results: xr.Dataset) -> pd.DataFrame:
@@ -102,13 +102,13 @@ def summary(results: xr.Dataset) -> pd.DataFrame:
         columns = rows[["kl_predicted", "kl_predicted_low", "kl_predicted_high", "prediction_in_range"]].to_numpy()
         shown["predicted KL"] = [
             figure(kl)
-            + f" ({figure(low, 2)} to {figure(high, 2)})" * bool(high > 0)
-            + " out of range" * bool(holds == 0)
+            + (f" ({figure(low, 2)} to {figure(high, 2)})" if high > 0 else "")
+            + (" out of range" if holds == 0 else "")
             for kl, low, high, holds in columns
         ]
     if (rows["nonfinite"] > 0).any():
         shown["NaN/Inf"] = [f"{value:.0f}" if value == value else "" for value in rows["nonfinite"]]
-    return Table(pd.DataFrame(shown, rows.index).reset_index())
+    return Summary(pd.DataFrame(shown, rows.index).reset_index())
 
 
 def as_csv(rows: pd.DataFrame) -> str:

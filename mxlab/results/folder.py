@@ -16,7 +16,7 @@ from mxlab.errors import InputError
 from mxlab.results import display, rows
 from mxlab.results.schema import FORMAT_VERSION, RUN, with_run_settings
 
-SETTINGS, DATASET, TABLE, REPORT, PLOTS, PIECES = (
+SETTINGS, DATASET, CSV, REPORT, PLOTS, PIECES = (
     "settings.json",
     "results.nc",
     "results.csv",
@@ -24,7 +24,7 @@ SETTINGS, DATASET, TABLE, REPORT, PLOTS, PIECES = (
     "plots",
     "pieces",
 )
-OUTPUTS = (DATASET, TABLE, REPORT, PLOTS, files.PLAN, files.PLAN_TABLES)
+OUTPUTS = (DATASET, CSV, REPORT, PLOTS, files.PLAN, files.PLAN_TABLES)
 _HASHED = {
     "model_fingerprint": "another model",
     "token_hash": "other scored tokens",
@@ -107,4 +107,4 @@ def write_data(folder: Path, results: xr.Dataset) -> None:
     (folder / DATASET).write_bytes(image.getbuffer())
     frame = display.table(results)
     frame = frame.reset_index() if "format" in results.coords else frame.assign(configuration=frame.index)
-    (folder / TABLE).write_text(display.as_csv(frame), "utf-8")
+    (folder / CSV).write_text(display.as_csv(frame), "utf-8")

@@ -8,8 +8,8 @@ import scipy.special
 import xarray as xr
 
 from mxlab.errors import InputError
-from mxlab.options import SITES
 from mxlab.results.schema import NONE, SUMMARIES, run_settings
+from mxlab.sites import SITES
 
 SIZES = {"kv_bits": ("k", "v"), "weight_bits": ("weights",), "activation_bits": ("activations",)}
 BASELINE, PADDED = "baseline", " (padded)"
@@ -50,7 +50,7 @@ def sizes_in_play(rows: pd.DataFrame) -> list[str]:
     """The size columns of the sites that some row quantizes."""
     ends = (rows[["embedding", "head"]] != NONE).any(axis=None)
     found = [size for size in SIZES if quantized(rows, size).any()]
-    return found + ["file_bytes"] * bool(ends) or ["kv_bits"]
+    return [*found, "file_bytes"] if ends else found or ["kv_bits"]
 
 
 def best_kl(rows: pd.DataFrame) -> pd.Series:

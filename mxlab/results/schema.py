@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from mxlab.options import SITES
+from mxlab.sites import SITES
 
 FORMAT_VERSION = 1
 AXES = (*SITES, "plan")

@@ -12,10 +12,11 @@ from mxlab.errors import InputError
 from mxlab.exports import compressed_folder, gguf_file, tensors
 from mxlab.plans import llama_cpp
 from mxlab.plans.needs import needs
-from mxlab.plans.steps import Configuration, Step, width_at
-from mxlab.recipes.recipe import CACHE_SITES
+from mxlab.plans.placements import Configuration, Placement
+from mxlab.plans.rules import width_at
 from mxlab.results.display import HEADINGS, figure, size_text
-from mxlab.tasks.bench import Bench
+from mxlab.sites import CACHE_SITES
+from mxlab.tasks.experiment import Experiment
 
 # Below this, ggml's best types aren't in the catalogue.
 LEAST_STOCK_BITS = 4.4
@@ -43,35 +44,39 @@ def comparison(
     return lines
 
 
-def _weight_target(bench: Bench, steps: Sequence[Step]) -> tuple[str, str] | None:
+def _weight_target(experiment: Experiment, placements: Sequence[Placement]) -> tuple[str, str] | None:
     """A stock engine that runs these weights, and a name for their export."""
     with contextlib.suppress(InputError):
-        types = {gguf_file.type_id(step.recipe, width_at(bench.architecture, step.slot)) for step in steps}
+        types = {
+            gguf_file.type_id(placed.recipe, width_at(experiment.architecture, placed.slot)) for placed in placements
+        }
         if not types & set(ROCM_TYPES):
             return "llama.cpp", "model.gguf"
     with contextlib.suppress(InputError):
-        by_tensor = tensors.by_tensor(bench.model, Configuration("", steps=tuple(steps)), "vLLM")
-        compressed_folder.checked_settings(bench.model, {name: step for name, step in by_tensor.items() if step})
+        by_tensor = tensors.by_tensor(experiment.model, Configuration("", placements=tuple(placements)), "vLLM")
+        compressed_folder.checked_settings(
+            experiment.model, {name: placed for name, placed in by_tensor.items() if placed}
+        )
         return "vLLM", "model-folder"
     return None
 
 
-def _export_command(bench: Bench, engine: str, out: str) -> str:
-    if bench.architecture.family not in tensors.FAMILIES:
-        return f"{engine} has these weights' types, but export doesn't cover {bench.architecture.family} models."
-    if bench.out is None:
+def _export_command(experiment: Experiment, engine: str, out: str) -> str:
+    if experiment.architecture.family not in tensors.FAMILIES:
+        return f"{engine} has these weights' types, but export doesn't cover {experiment.architecture.family} models."
+    if experiment.out is None:
         return f"{engine} runs these weights. Give out, so that the plan is saved for mxlab export."
-    words = ["mxlab", "export", "--model", bench.options.model, "--plan", str(bench.out / files.PLAN)]
-    words += ["--define", bench.options.define] if bench.options.define else []
+    words = ["mxlab", "export", "--model", experiment.options.model, "--plan", str(experiment.out / files.PLAN)]
+    words += ["--define", experiment.options.define] if experiment.options.define else []
     return f"Write the weights for {engine} with: {shlex.join([*words, '--out', out])}"
 
 
-def engines(bench: Bench, planned: Configuration) -> list[str]:
-    cache = [step for step in planned.steps if step.site in CACHE_SITES]
-    weights = [step for step in planned.steps if step.site == "weights"]
-    cache_type = llama_cpp.type_of(bench.architecture, cache) if cache else None
-    target = _weight_target(bench, weights) if weights else None
+def engines(experiment: Experiment, planned: Configuration) -> list[str]:
+    cache = [placed for placed in planned.placements if placed.site in CACHE_SITES]
+    weights = [placed for placed in planned.placements if placed.site == "weights"]
+    cache_type = llama_cpp.type_of(experiment.architecture, cache) if cache else None
+    target = _weight_target(experiment, weights) if weights else None
     if (weights and not target) or (cache and not (cache_type and (not target or target[0] == "llama.cpp"))):
-        return ["No stock engine runs this plan.", *needs(planned.steps)]
-    lines = [f"The cache runs in {llama_cpp.flags(bench.architecture, cache_type)}."] if cache_type else []
-    return [*lines, _export_command(bench, *target)] if target else lines
+        return ["No stock engine runs this plan.", *needs(planned.placements)]
+    lines = [f"The cache runs in {llama_cpp.flags(experiment.architecture, cache_type)}."] if cache_type else []
+    return [*lines, _export_command(experiment, *target)] if target else lines

@@ -10,7 +10,7 @@ from mxlab.checkpoints.tensor import Tensor
 from mxlab.errors import InputError
 from mxlab.models.architecture import EMBEDDING, HEAD
 from mxlab.models.model import Model, open_model, to_device
-from mxlab.plans.steps import Configuration
+from mxlab.plans.placements import Configuration
 
 SLAB_VALUES = 2**24
 
@@ -20,7 +20,11 @@ def _refitted(tensor: Tensor, original: Tensor) -> Tensor:
 
     def rows(start: int, stop: int) -> np.ndarray:
         middle = min(max(start, tensor.shape[0]), stop, original.shape[0])
-        parts = [tensor.rows(start, middle)] * (middle > start) + [original.rows(middle, stop)]
+        parts = [
+            own.rows(*span)
+            for own, span in ((tensor, (start, middle)), (original, (middle, stop)))
+            if span[0] < span[1]
+        ]
         return np.concatenate(parts, dtype=np.float32, casting="unsafe")
 
     same = tensor.shape == original.shape or tensor.shape[1:] != original.shape[1:]
@@ -45,7 +49,7 @@ def configuration(model: Model, name: str) -> Configuration:
         if key not in model.tensors or key not in other.tensors or model.tensors[key].shape != other.tensors[key].shape:
             raise InputError(f"{name} is not a form of {model.name}: they differ in the tensor {key}")
     other.architecture = replace(other.architecture, vocabulary=sizes)
-    label = name + " (weights only)" * other.quantizes_more
+    label = f"{name} (weights only)" if other.quantizes_more else name
     return Configuration(f"against={label}", {"weights": label}, (), {"plan": name}, other)
 
 
@@ -57,12 +61,12 @@ def by_tensor(model: Model, other: Model) -> dict[str, Any]:
     sqnr, bits = [], []
     for name in compared_tensors(model):
         ours, theirs = (own.tensors[own.head_name if name == HEAD else name] for own in (model, other))
-        step = max(SLAB_VALUES // ours.shape[1], 1)
+        slab = max(SLAB_VALUES // ours.shape[1], 1)
         slabs = (
-            [to_device(t.rows(i, min(i + step, t.shape[0]))) for t in (ours, theirs)]
-            for i in range(0, ours.shape[0], step)
+            [to_device(t.rows(i, min(i + slab, t.shape[0]))) for t in (ours, theirs)]
+            for i in range(0, ours.shape[0], slab)
         )
-        _, signal, error, *_ = np.sum([metrics.tally(x, y) for x, y in slabs], 0)
+        _, signal, error, *_ = np.array([metrics.tally(x, y) for x, y in slabs], np.float64).sum(0)
         sqnr.append(metrics.decibels(signal, error))
         bits.append(theirs.bits)
     return {"checkpoint_sqnr": np.array(sqnr), "checkpoint_bits": np.array(bits, float)}

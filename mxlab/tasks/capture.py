@@ -14,7 +14,6 @@ from mxlab.engine.setup import Setup, find_devices
 from mxlab.errors import InputError
 from mxlab.models import decoder, special_tokens
 from mxlab.models.architecture import Architecture
-from mxlab.models.attention import Cache
 from mxlab.models.model import open_model
 from mxlab.options import CaptureOptions
 from mxlab.plans.rules import layer_set
@@ -28,23 +27,10 @@ class _Recording(decoder.Block):
         super().__init__(setup.model, index)
         self.parts, self.stored_type = parts, dtype
 
-    def _keep(self, name: str, x: Array) -> None:
-        if (key := f"layers.{self.index}.{name}") in self.parts:
-            self.parts[key].append(np.asarray(x).astype(self.stored_type))
-
-    def project(self, group: str, x: Array, tokens: np.ndarray | None = None) -> list[Array]:
-        self._keep(group, x if tokens is None else x[: len(tokens)])
-        return super().project(group, x, tokens)
-
-    def store(self, k: Array, v: Array) -> Cache:
-        cache = super().store(k, v)
-        for name, x in {"k": cache.k, "v": v, "k_before_rope": k}.items():
-            self._keep(name, x)
-        return cache
-
-    def attend(self, q: Array, cache: Cache) -> Array:
-        self._keep("q", q)
-        return super().attend(q, cache)
+    def tap(self, site: str, name: str, x: Array, tokens: np.ndarray | None = None) -> Array:
+        if (key := f"layers.{self.index}.{decoder.tensor_name(site, name)}") in self.parts:
+            self.parts[key].append(np.asarray(x if tokens is None else x[: len(tokens)]).astype(self.stored_type))
+        return x
 
 
 def _on_offer(architecture: Architecture, index: int, tokens: int) -> dict[str, int]:

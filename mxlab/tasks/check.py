@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from mxlab import options
 from mxlab.engine.setup import find_devices
-from mxlab.formats import exact, native
+from mxlab.formats import exact
 from mxlab.formats.catalogue import CATALOGUE
 from mxlab.formats.grids import E2M1, E4M3
 from mxlab.models import synthetic
@@ -74,11 +74,8 @@ def _primitives(device: Any) -> list[dict[str, str]]:
     for grid, dtype in ((E2M1, ml_dtypes.float4_e2m1fn), (E4M3, ml_dtypes.float8_e4m3fn)):
         codes = np.resize(np.arange(2**grid.bits, dtype=np.uint8), SHAPE)
         here, expected = jax.device_put(codes.astype(np.int32), device), codes.view(dtype).astype(np.float32)
-        for path, decode in {
-            "portable": jax.jit(grid.decode),
-            "native": jax.jit(functools.partial(native.convert, grid)),
-        }.items():
-            rows.append(_row(f"{path} {grid} decoding", _differences(decode(here), expected), decode, here))
+        decode = jax.jit(grid.decode)
+        rows.append(_row(f"{grid} decoding", _differences(decode(here), expected), decode, here))
     return rows
 
 
@@ -108,7 +105,7 @@ def _model(device: str | None) -> list[dict[str, str]]:
         rows.append(
             {
                 "check": name,
-                "parity": "FAILED: " * (not gap <= limit) + f"off by {gap:.1e}, limit {limit:g}",
+                "parity": ("" if gap <= limit else "FAILED: ") + f"off by {gap:.1e}, limit {limit:g}",
                 "M values/s": "",
             }
         )

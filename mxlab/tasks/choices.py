@@ -17,13 +17,12 @@ from mxlab.formats.format import Format
 from mxlab.options import OptimizeOptions
 from mxlab.plans import candidates, llama_cpp, presets
 from mxlab.plans.allocation import Part
-from mxlab.plans.rules import Plan, Rule, Slot, slots
+from mxlab.plans.placements import Placement
+from mxlab.plans.rules import Plan, Rule, Slot, slots, width_at
 from mxlab.plans.sizes import Sizes, is_padded
-from mxlab.plans.steps import Step, width_at
 from mxlab.recipes.parse import parse_recipe
 from mxlab.recipes.recipe import Recipe
-from mxlab.recipes.tables import table_bits
-from mxlab.tasks.bench import Bench
+from mxlab.tasks.experiment import Experiment
 from mxlab.tasks.figures import tensor_label
 
 BUDGET_SITES = {"kv": ("k", "v"), "weights": ("weights",)}
@@ -32,18 +31,18 @@ _HARDWARE = {*((element, 32, grids.E8M0) for element in _MX_ELEMENTS), (grids.E2
 
 
 class Option(NamedTuple):
-    """A candidate for a whole site. Slots where it is "none" have no step."""
+    """A candidate for a whole site. Slots where it is "none" have no placement."""
 
     recipes: dict[Slot, Recipe]
-    steps: dict[Slot, Step]
+    placements: dict[Slot, Placement]
 
 
 def _is_hardware(fmt: Format) -> bool:
     return (fmt.element, fmt.block, fmt.scale_type) in _HARDWARE and list(fmt.fields) == ["scales"]
 
 
-def _llama_cpp_cache(bench: Bench, site: str, text: str) -> Plan:
-    architecture = bench.architecture
+def _llama_cpp_cache(experiment: Experiment, site: str, text: str) -> Plan:
+    architecture = experiment.architecture
     for cache_type in llama_cpp.FAST_CACHE_TYPES:
         recipes = llama_cpp.cache(architecture, cache_type)
         if text == cache_type or text in recipes.values():
@@ -54,12 +53,12 @@ def _llama_cpp_cache(bench: Bench, site: str, text: str) -> Plan:
     )
 
 
-def _option(bench: Bench, site: str, text: str, engine: str) -> Option:
-    architecture = bench.architecture
+def _option(experiment: Experiment, site: str, text: str, engine: str) -> Option:
+    architecture = experiment.architecture
     if engine == "llama.cpp" and site != "weights":
-        plan = _llama_cpp_cache(bench, site, text)
+        plan = _llama_cpp_cache(experiment, site, text)
     else:
-        plan = Plan("", (Rule(site, parse_recipe(text, site, bench.formats)),))
+        plan = Plan("", (Rule(site, parse_recipe(text, site, experiment.formats)),))
     recipes = plan.recipes(architecture)
     for slot, recipe in recipes.items():
         if engine == "hardware" and not (_is_hardware(recipe.format) or recipe.is_none):
@@ -70,7 +69,7 @@ def _option(bench: Bench, site: str, text: str, engine: str) -> Option:
         is_for_a_file = engine == "llama.cpp" and site == "weights" and not recipe.is_none
         if is_for_a_file and gguf_file.type_id(recipe, width) in ROCM_TYPES:
             raise InputError(f"{text!r} needs the ROCmFPX fork, and not llama.cpp itself")
-    return Option(recipes, {step.slot: step for step in bench.steps(plan)})
+    return Option(recipes, {placed.slot: placed for placed in experiment.placements(plan)})
 
 
 def _near(sizes: Sizes, options: list[Option], bits: float) -> list[Option]:
@@ -85,17 +84,19 @@ def _near(sizes: Sizes, options: list[Option], bits: float) -> list[Option]:
     ]
 
 
-def options_by_site(bench: Bench, budgets: Mapping[str, float], options: OptimizeOptions) -> dict[str, list[Option]]:
+def options_by_site(
+    experiment: Experiment, budgets: Mapping[str, float], options: OptimizeOptions
+) -> dict[str, list[Option]]:
     """A listed candidate must fit one of the sites; a default one that fits none is dropped."""
     found: dict[str, list[Option]] = {}
     refusals: dict[str, InputError] = {}
     accepted = set()
     for site, bits in ((site, bits) for budget, bits in budgets.items() for site in BUDGET_SITES[budget]):
-        if not slots(bench.architecture, site):
+        if not slots(experiment.architecture, site):
             raise InputError("this model has no K/V cache")
-        for text in options.candidates or candidates.candidates(bench.architecture, site, options.engine):
+        for text in options.candidates or candidates.candidates(experiment.architecture, site, options.engine):
             try:
-                option = _option(bench, site, text, options.engine)
+                option = _option(experiment, site, text, options.engine)
             except InputError as error:
                 refusals[text] = error
             else:
@@ -104,7 +105,7 @@ def options_by_site(bench: Bench, budgets: Mapping[str, float], options: Optimiz
         if site not in found:
             raise InputError(f"no candidate applies to {site}: {list(refusals.values())[-1]}")
         if not (options.candidates or (options.engine == "llama.cpp" and site != "weights")):
-            found[site] = _near(bench.sizes, found[site], bits)
+            found[site] = _near(experiment.sizes, found[site], bits)
     for text in (text for text in options.candidates if text not in accepted):
         raise refusals[text]
     return found
@@ -116,8 +117,8 @@ class Choices:
     llama.cpp's whole cache is one part. K and V then list their options in the same order.
     """
 
-    def __init__(self, bench: Bench, by_site: Mapping[str, list[Option]], options: OptimizeOptions) -> None:
-        self.architecture, self.sizes, self.by_site = bench.architecture, bench.sizes, by_site
+    def __init__(self, experiment: Experiment, by_site: Mapping[str, list[Option]], options: OptimizeOptions) -> None:
+        self.architecture, self.sizes, self.by_site = experiment.architecture, experiment.sizes, by_site
         groups: dict[tuple[object, ...], list[Slot]] = defaultdict(list)
         for site in by_site:
             for slot in slots(self.architecture, site):
@@ -128,37 +129,42 @@ class Choices:
         self.groups = list(groups.values())
 
     @property
-    def steps(self) -> list[Step]:
-        return [step for options in self.by_site.values() for option in options for step in option.steps.values()]
+    def placements(self) -> list[Placement]:
+        return [
+            placed for options in self.by_site.values() for option in options for placed in option.placements.values()
+        ]
 
     def _recipes(self, group: list[Slot], pick: int) -> dict[Slot, Recipe]:
         return {slot: self.by_site[slot.site][pick].recipes[slot] for slot in group}
 
-    def _steps(self, group: list[Slot], pick: int) -> list[Step]:
-        return [step for slot in group if (step := self.by_site[slot.site][pick].steps.get(slot))]
+    def _placements(self, group: list[Slot], pick: int) -> list[Placement]:
+        return [placed for slot in group if (placed := self.by_site[slot.site][pick].placements.get(slot))]
 
     def _bits(self, group: list[Slot], pick: int) -> float:
         """Weights that share an input may share its tables too, so this can overstate them, and never understates."""
         architecture = self.architecture
-        weights = (step for step in self._steps(group, pick) if step.site == "weights")
-        inputs = {(step.layer, architecture.group_of(step.layer, step.name)): step for step in weights}
-        tables = sum(table_bits(step.recipe.shaping, 1, width_at(architecture, step.slot)) for step in inputs.values())
+        weights = (placed for placed in self._placements(group, pick) if placed.site == "weights")
+        inputs = {(placed.layer, architecture.group_of(placed.layer, placed.name)): placed for placed in weights}
+        tables = sum(placed.recipe.table_bits(width_at(architecture, placed.slot)) for placed in inputs.values())
         return tables + sum(self.sizes.bits(*pair) for pair in self._recipes(group, pick).items())
 
-    def parts(self, terms: Mapping[Step, Piece] | None = None) -> list[Part]:
+    def parts(self, terms: Mapping[Placement, Piece] | None = None) -> list[Part]:
         """Without `terms`, only their sizes."""
         parts = []
         for group in self.groups:
             picks, values = range(len(self.by_site[group[0].site])), sum(self.sizes.plain[slot][1] for slot in group)
-            kl = [sum(terms[s]["by_chunk"].mean() for s in self._steps(group, pick)) if terms else 0 for pick in picks]
+            kl = [
+                sum(terms[s]["by_chunk"].mean() for s in self._placements(group, pick)) if terms else 0
+                for pick in picks
+            ]
             bits = [self._bits(group, pick) for pick in picks]
             parts.append(
                 Part("weights" if group[0].site == "weights" else "kv", values, np.array(bits), np.array(kl, float))
             )
         return parts
 
-    def picked_steps(self, picks: list[int]) -> list[Step]:
-        return [step for pair in zip(self.groups, picks, strict=True) for step in self._steps(*pair)]
+    def picked(self, picks: list[int]) -> list[Placement]:
+        return [placed for pair in zip(self.groups, picks, strict=True) for placed in self._placements(*pair)]
 
     def recipes(self, picks: list[int]) -> dict[Slot, Recipe]:
         return {

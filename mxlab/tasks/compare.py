@@ -18,9 +18,9 @@ from mxlab.checkpoints import array_files
 from mxlab.checkpoints.array_files import Source
 from mxlab.engine import tensor_errors
 from mxlab.errors import InputError
-from mxlab.formats.custom import describe
 from mxlab.recipes import arrays
 from mxlab.recipes.parse import parse_recipe, user_entries
+from mxlab.recipes.recipe import described
 from mxlab.results import folder
 from mxlab.results.schema import COMPARISON, FORMAT_VERSION
 from mxlab.strings import name_matches
@@ -117,11 +117,11 @@ def compare(
         for recipe, _, importance in (prepared[name, text] for text in texts):
             figures.append(
                 tensor_errors.figures(
-                    source, own_axis, recipe, arrays.guide(recipe, seed, importance), seed, slab, peak
+                    source, own_axis, recipe, arrays.quantizer(recipe, seed, importance).guide, seed, slab, peak
                 )
             )
     results = _dataset(list(sources), texts, figures, channels)
-    definitions = json.dumps({recipe.text: describe(recipe) for recipe in recipes})
+    definitions = json.dumps({recipe.text: described(recipe) for recipe in recipes})
     results.attrs = {"format_version": FORMAT_VERSION, "mxlab_version": mxlab.__version__, "axis": axis, "seed": seed}
     results.attrs |= {
         "definitions": definitions,

@@ -13,23 +13,23 @@ from mxlab.models import special_tokens
 from mxlab.models.model import Model
 from mxlab.options import ExportOptions
 from mxlab.plans import llama_cpp
+from mxlab.plans.placements import Configuration, Placement
 from mxlab.plans.rules import Plan, Rule
-from mxlab.plans.steps import Configuration, Step
 from mxlab.recipes.parse import parse_recipe
-from mxlab.recipes.recipe import CACHE_SITES
-from mxlab.tasks.bench import Bench
+from mxlab.sites import CACHE_SITES
+from mxlab.tasks.experiment import Experiment
 
 
-def _without_llama_cpp_cache(model: Model, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+def _without_llama_cpp_cache(model: Model, placements: tuple[Placement, ...]) -> tuple[Placement, ...]:
     """llama.cpp's own caches are chosen by its flags, and need no place in the file."""
     caches = [llama_cpp.cache(model.architecture, name) for name in (*llama_cpp.CACHE_TYPES, "f16")]
     by_flag = set()
     for site in CACHE_SITES:
-        given = {step.slot: step.recipe.text for step in steps if step.site == site}
+        given = {placed.slot: placed.recipe.text for placed in placements if placed.site == site}
         if any(given == {slot: text for slot, text in cache.items() if slot.site == site} for cache in caches):
             by_flag.add(site)
-    others = tuple(step for step in steps if step.site not in by_flag)
-    has_keys = any(step.site == "k" and step.recipe.text != "f16" for step in set(steps) - set(others))
+    others = tuple(placed for placed in placements if placed.site not in by_flag)
+    has_keys = any(placed.site == "k" and placed.recipe.text != "f16" for placed in set(placements) - set(others))
     if has_keys and gguf_file.architecture_name(model, others) != model.architecture.family:
         raise InputError("a Qwen2 file with tensor scales runs as Llama, whose K has another order than this plan's")
     return others
@@ -47,31 +47,37 @@ def export(model: str | os.PathLike[str] | None = None, /, **given: Any) -> Path
     if any(len(several) > 1 for several in (*recipes.values(), options.plan)) or (options.plan and options.weights):
         raise InputError("a file holds one configuration: give one plan, or one recipe for each site")
     target = gguf_file if options.out.lower().endswith(".gguf") else compressed_folder
-    bench = Bench(options, with_text=options.text is not None)
-    plan = bench.plan(options.plan[0]) if options.plan else Plan("export", ())
-    rules = [Rule(site, parse_recipe(recipe, site, bench.formats)) for site, (recipe,) in recipes.items()]
-    replaced = {*recipes, *["head"] * ("embedding" in recipes and bench.architecture.tied)}
-    steps = bench.steps(replace(plan, rules=(*(rule for rule in plan.rules if rule.site not in replaced), *rules)))
+    experiment = Experiment(options, with_text=options.text is not None)
+    plan = experiment.plan(options.plan[0]) if options.plan else Plan("export", ())
+    rules = [Rule(site, parse_recipe(recipe, site, experiment.formats)) for site, (recipe,) in recipes.items()]
+    replaced = {*recipes, "head"} if "embedding" in recipes and experiment.architecture.tied else set(recipes)
+    placements = experiment.placements(
+        replace(plan, rules=(*(rule for rule in plan.rules if rule.site not in replaced), *rules))
+    )
     if target is gguf_file:
-        steps = _without_llama_cpp_cache(bench.model, steps)
-    if not steps:
+        placements = _without_llama_cpp_cache(experiment.model, placements)
+    if not placements:
         raise InputError("these recipes quantize no weights")
-    by_tensor = tensors.by_tensor(bench.model, Configuration("export", steps=steps), target.TARGET)
+    by_tensor = tensors.by_tensor(experiment.model, Configuration("export", placements=placements), target.TARGET)
     if target is gguf_file:
-        write = gguf_file.prepare(bench.quantizers, by_tensor, {} if options.bos is None else gguf_keys.bos(bench.bos))
-    elif options.bos is not None and bench.bos != special_tokens.bos(bench.model):
+        write = gguf_file.prepare(
+            experiment.quantizers, by_tensor, {} if options.bos is None else gguf_keys.bos(experiment.bos)
+        )
+    elif options.bos is not None and experiment.bos != special_tokens.bos(experiment.model):
         raise InputError("vLLM adds BOS as the folder's tokenizer does, so it would ignore this choice of bos")
     else:
-        write = compressed_folder.prepare(bench.quantizers, by_tensor)
-    memory.require(bench.setup, memory.step_bytes(bench.setup, (1, 1), steps), "use a recipe without gptq")
+        write = compressed_folder.prepare(experiment.quantizers, by_tensor)
+    memory.require(
+        experiment.setup, memory.extra_bytes(experiment.setup, (1, 1), placements), "use a recipe without gptq"
+    )
     out = Path(options.out).expanduser()
     path = out if target is compressed_folder and out.is_dir() and not any(out.iterdir()) else files.new_file(out)
-    bench.quantizers.calibrate(steps)
+    experiment.quantizers.fitter.calibrate(placements)
     with (
-        bench.setup.working("exporting", len(by_tensor)) as bar,
+        experiment.setup.working("exporting", len(by_tensor)) as bar,
         files.replacing(path.absolute()) as temporary,
     ):
         for _ in write(temporary):
             bar.update()
-        bench.model.check_unchanged()
+        experiment.model.check_unchanged()
     return path

@@ -11,10 +11,10 @@ from mxlab.engine import estimate
 from mxlab.engine.store import Piece
 from mxlab.engine.terms import PROXIES
 from mxlab.models.architecture import Architecture
-from mxlab.options import SITES
+from mxlab.plans.placements import Configuration, Placement
 from mxlab.plans.rules import OUTSIDE, Slot
 from mxlab.plans.sizes import Sizes
-from mxlab.plans.steps import Configuration, Step
+from mxlab.sites import HEAD_SITES, SITES
 
 PERCENTILES = {"kl_median": 50, "kl_p90": 90, "kl_p99": 99, "kl_p999": 99.9, "kl_max": 100}
 ALL_PROXIES = (*PROXIES, "kl_predicted")
@@ -28,7 +28,7 @@ def _plain_by_layer(sizes: Sizes) -> tuple[np.ndarray, np.ndarray]:
     return totals[..., 0], np.where(totals[..., 1] > 0, totals[..., 1], np.nan)
 
 
-def _place(slot: Slot | Step) -> tuple[int, int]:
+def _place(slot: Slot | Placement) -> tuple[int, int]:
     """The embedding counts with the first layer, and the head with the last."""
     return 0 if slot.site == "embedding" else -1 if slot.layer == OUTSIDE else slot.layer, SITES.index(slot.site)
 
@@ -37,8 +37,8 @@ def stored(sizes: Sizes, configurations: Sequence[Configuration]) -> dict[Config
     (plain, values), found = _plain_by_layer(sizes), {}
     for configuration in configurations:
         bits = np.full_like(plain, np.nan) if configuration.checkpoint else plain.copy()
-        for step in configuration.steps:
-            bits[_place(step)] += sizes.untabled_bits(step.slot, step.recipe) - sizes.plain[step.slot][0]
+        for placed in configuration.placements:
+            bits[_place(placed)] += sizes.untabled_bits(placed.slot, placed.recipe) - sizes.plain[placed.slot][0]
         found[configuration] = sizes.of(configuration) | {"bits_by_layer": bits / values}
     return found
 
@@ -89,16 +89,19 @@ def measured(piece: Piece, baseline_loss: np.ndarray) -> dict[str, Any]:
 
 
 def predicted(
-    configuration: Configuration, terms: Mapping[Step, Piece], architecture: Architecture, baseline_loss: np.ndarray
+    configuration: Configuration,
+    terms: Mapping[Placement, Piece],
+    architecture: Architecture,
+    baseline_loss: np.ndarray,
 ) -> dict[str, Any]:
-    own = [terms[step] for step in configuration.steps]
+    own = [terms[placed] for placed in configuration.placements]
     prediction, layers = estimate.combined(own, baseline_loss.size), len(architecture.layers)
     # An error can send a token to other experts, which no gradient foresees.
     routed = any(layer.experts for layer in architecture.layers) and bool(own)
     by_layer, used = np.zeros((layers, len(SITES))), np.zeros((layers, len(SITES)), bool)
-    for step, term in zip(configuration.steps, own, strict=True):
-        by_layer[_place(step)] += term["by_chunk"].mean()
-        used[_place(step)] = True
+    for placed, term in zip(configuration.placements, own, strict=True):
+        by_layer[_place(placed)] += term["by_chunk"].mean()
+        used[_place(placed)] = True
     with np.errstate(over="ignore"):
         figures = {
             "kl_predicted": prediction.kl,
@@ -110,7 +113,7 @@ def predicted(
         }
     if own and "proxies" in own[0]:
         figures["proxy_value"] = np.append(sum(term["proxies"] for term in own), prediction.kl)
-        if not any(step.site in ("k", "v", "q") for step in configuration.steps):
+        if not any(placed.site in HEAD_SITES for placed in configuration.placements):
             figures["proxy_value"][PROXIES.index("attention_kl")] = np.nan
     return figures
 
@@ -128,16 +131,16 @@ def tensor_label(name: str) -> str:
 
 
 def breakdowns(
-    steps: Sequence[Step], terms: Mapping[Step, Piece], layers: int, context: int
+    placements: Sequence[Placement], terms: Mapping[Placement, Piece], layers: int, context: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Variables by recipe and site, and their coordinates. Steps that share a place and a recipe's text count once."""
-    distinct = {(*step[:3], step.recipe.text): step for step in steps}.values()
-    recipes = {text: index for index, text in enumerate(dict.fromkeys(step.recipe.text for step in distinct))}
+    """Variables by recipe and site, and their coordinates. A slot counts once under each recipe's text."""
+    distinct = {(placed.slot, placed.recipe.text): placed for placed in placements}.values()
+    recipes = {text: index for index, text in enumerate(dict.fromkeys(placed.recipe.text for placed in distinct))}
     tensors = {
         name: index
-        for index, name in enumerate(dict.fromkeys(tensor_label(step.name) for step in distinct if step.name))
+        for index, name in enumerate(dict.fromkeys(tensor_label(placed.name) for placed in distinct if placed.name))
     }
-    heads, channels = np.max([terms[step].get("by_channel", np.zeros((0, 0))).shape for step in distinct], 0)
+    heads, channels = np.max([terms[placed].get("by_channel", np.zeros((0, 0))).shape for placed in distinct], 0)
     lengths = {
         "tensor": (layers, len(tensors)),
         "head": (layers, heads),
@@ -146,19 +149,19 @@ def breakdowns(
     }
     found = {name: np.full((len(recipes), len(SITES), *shape), np.nan, np.float32) for name, shape in lengths.items()}
 
-    def add(name: str, step: Step, where: tuple[Any, ...], values: Any) -> None:
-        cells = found[name][recipes[step.recipe.text], SITES.index(step.site)]
+    def add(name: str, placed: Placement, where: tuple[Any, ...], values: Any) -> None:
+        cells = found[name][recipes[placed.recipe.text], SITES.index(placed.site)]
         cells[where] = np.nan_to_num(cells[where]) + values
 
-    for step in distinct:
-        term = terms[step]
-        if step.name:
-            add("tensor", step, (step.layer, tensors[tensor_label(step.name)]), term["by_chunk"].mean())
-        if step.site != "weights":
-            add("position", step, (...,), term["by_position"])
+    for placed in distinct:
+        term = terms[placed]
+        if placed.name:
+            add("tensor", placed, (placed.layer, tensors[tensor_label(placed.name)]), term["by_chunk"].mean())
+        if placed.site != "weights":
+            add("position", placed, (...,), term["by_position"])
         if "by_channel" in term:
-            add("head", step, (step.layer, slice(len(term["by_channel"]))), term["by_channel"].sum(1))
-            add("channel", step, (step.layer, slice(term["by_channel"].shape[1])), term["by_channel"].sum(0))
+            add("head", placed, (placed.layer, slice(len(term["by_channel"]))), term["by_channel"].sum(1))
+            add("channel", placed, (placed.layer, slice(term["by_channel"].shape[1])), term["by_channel"].sum(0))
     variables = {f"predicted_by_{name}": values for name, values in found.items() if np.isfinite(values).any()}
     coordinates = {
         "recipe": list(recipes),

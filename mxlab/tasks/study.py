@@ -9,11 +9,11 @@ import numpy as np
 import xarray as xr
 
 from mxlab.engine import memory
-from mxlab.engine.predict import PREDICTED_SITES
 from mxlab.errors import InputError, unknown
 from mxlab.options import RunOptions, SweepOptions
+from mxlab.sites import LAYER_SITES
 from mxlab.tasks import evaluate, sweep
-from mxlab.tasks.bench import Bench
+from mxlab.tasks.experiment import Experiment
 
 
 class Study:
@@ -27,16 +27,16 @@ class Study:
     ) -> None:
         self.sites = tuple(sites.split(",") if isinstance(sites, str) else sites)
         for site in self.sites:
-            if site not in PREDICTED_SITES:
-                raise unknown("site to hold", site, PREDICTED_SITES)
+            if site not in LAYER_SITES:
+                raise unknown("site to hold", site, LAYER_SITES)
         self._options = RunOptions.parse({"model": model, **options})
-        self._bench = bench = Bench(self._options)
-        needed = memory.needed_bytes(bench.setup, bench.chunks.shape, self.sites, held=True)
-        memory.require(bench.setup, needed, "lower chunks or context, or hold fewer sites")
-        bench.claim_out()
-        bench.predictor.hold(self.sites)
-        self.layers = len(bench.architecture.layers)
-        if bench.architecture.layers[-1].cache:
+        self._experiment = experiment = Experiment(self._options)
+        needed = memory.needed_bytes(experiment.setup, experiment.chunks.shape, self.sites, held=True)
+        memory.require(experiment.setup, needed, "lower chunks or context, or hold fewer sites")
+        experiment.claim_out()
+        experiment.predictor.hold(self.sites)
+        self.layers = len(experiment.architecture.layers)
+        if experiment.architecture.layers[-1].cache:
             # These compile what all recipes share, and take the statistics that tensor scales need.
             self.predict(kv="fp8_e4m3")
 
@@ -44,19 +44,23 @@ class Study:
         return f"Study({self._options.model!r}, sites={self.sites})"
 
     def _run(self, method: str, lists: dict[str, Any]) -> xr.Dataset:
-        bench, fixed = self._bench, dataclasses.asdict(dataclasses.replace(self._options, formats=None))
+        experiment, fixed = self._experiment, dataclasses.asdict(dataclasses.replace(self._options, formats=None))
         if strays := [name for name in lists if name not in (*sweep.LISTS, "plan")]:
             raise unknown("site", strays[0], (*sweep.LISTS, "plan"))
         options = SweepOptions.parse(fixed | lists | {"method": method})
-        configurations, attrs = sweep.configurations_of(bench, sweep.grid_of(options, bench.formats), options)
-        absent = {step.site for c in configurations for step in c.steps} - {"k", "v", *self.sites}
+        configurations, attrs = sweep.configurations_of(
+            experiment, sweep.combinations_of(options, experiment.formats), options
+        )
+        absent = {placed.site for c in configurations for placed in c.placements} - {"k", "v", *self.sites}
         if absent and method != "measure":
             raise InputError(f"this study doesn't hold {min(absent)}; make one with that in sites, or measure it")
-        steps = {step for configuration in configurations for step in configuration.steps}
+        placements = {placed for configuration in configurations for placed in configuration.placements}
         memory.require(
-            bench.setup, memory.step_bytes(bench.setup, bench.chunks.shape, steps), "lower chunks or context"
+            experiment.setup,
+            memory.extra_bytes(experiment.setup, experiment.chunks.shape, placements),
+            "lower chunks or context",
         )
-        return evaluate.evaluate(bench, configurations, method, attrs)
+        return evaluate.evaluate(experiment, configurations, method, attrs)
 
     def predict(self, **recipes: Any) -> xr.Dataset:
         """Predicted KL for lists of recipes by site, or for plans, as `sweep(method="predict")` gives it."""
@@ -72,8 +76,8 @@ class Study:
         """A layer's "q", "k" or "v" as [chunks, tokens, heads, channels], or a weight such as "self_attn.k_proj"."""
         if not -self.layers <= layer < self.layers:
             raise InputError(f"layer {layer} is out of range: the model has layers 0-{self.layers - 1}")
-        self._bench.model.check_unchanged()
-        traces = [list(captured.traces)[::-1][layer] for captured in self._bench.predictor.held.values()]
+        self._experiment.model.check_unchanged()
+        traces = [list(captured.traces)[::-1][layer] for captured in self._experiment.predictor.held.values()]
         linears = [linear for group in traces[0].block.linears.values() for linear in group]
         if name in linears:
             return np.asarray(traces[0].block.tensor(f"{name}.weight"))

@@ -10,64 +10,67 @@ import xarray as xr
 from mxlab.engine import cluster
 from mxlab.errors import InputError
 from mxlab.formats.catalogue import Entry
-from mxlab.options import SITES, SweepOptions, with_file
+from mxlab.options import SweepOptions, with_file
 from mxlab.plans.files import plan_of
+from mxlab.plans.placements import Configuration
 from mxlab.plans.rules import Plan
-from mxlab.plans.steps import Configuration
 from mxlab.recipes.parse import parse_recipe, user_entries
+from mxlab.sites import SITES
 from mxlab.tasks import against, evaluate, reproduce
-from mxlab.tasks.bench import Bench, Grid, crossed
+from mxlab.tasks.experiment import Combinations, Experiment, crossed
 from mxlab.tasks.publish import publish
 
 LISTS = (*SITES, "kv")
 
 
-def default_grid(head_size: int) -> Grid:
+def default_combinations(head_size: int) -> Combinations:
     """Four kinds of K against two of V, and three kinds of weights by themselves."""
     keys = ["mxfp8", "mxfp4", f"mxfp4:rotate={min(head_size & -head_size, 32)}", "nvfp4"]
     return crossed({"k": keys, "v": ["mxfp8", "mxfp4"]}) + crossed({"weights": ["mxfp4", "nvfp4", "q4_0"]})
 
 
-def grid_of(options: SweepOptions, formats: Mapping[str, Entry]) -> Grid:
+def combinations_of(options: SweepOptions, formats: Mapping[str, Entry]) -> Combinations:
     """The crossed recipes, each of which has been checked."""
-    grid = crossed({name: getattr(options, name) for name in LISTS})
-    for site, recipe in dict.fromkeys(pair for point in grid for pair in point.items()):
+    combinations = crossed({name: getattr(options, name) for name in LISTS})
+    for site, recipe in dict.fromkeys(pair for point in combinations for pair in point.items()):
         parse_recipe(recipe, site, formats)
-    return grid
+    return combinations
 
 
-def configurations_of(bench: Bench, grid: Grid, options: SweepOptions) -> tuple[list[Configuration], dict[str, str]]:
+def configurations_of(
+    experiment: Experiment, combinations: Combinations, options: SweepOptions
+) -> tuple[list[Configuration], dict[str, str]]:
     """The rows to run, and the attributes that say how to run them again."""
-    if not (grid or options.plan or options.against):
-        grid = default_grid(
-            min((layer.cache.head_size for layer in bench.architecture.layers if layer.cache), default=32)
+    if not (combinations or options.plan or options.against):
+        combinations = default_combinations(
+            min((layer.cache.head_size for layer in experiment.architecture.layers if layer.cache), default=32)
         )
-    plans = list(map(bench.plan, dict.fromkeys(options.plan)))
-    bench.adopt_seed(plans)
+    plans = list(map(experiment.plan, dict.fromkeys(options.plan)))
+    experiment.adopt_seed(plans)
     names = [*(plan.name for plan in plans), *dict.fromkeys(options.against), "none"]
     if len(set(names)) < len(names):
         raise InputError("each plan needs a name of its own, other than 'none'")
-    checkpoints = [against.configuration(bench.model, name) for name in dict.fromkeys(options.against)]
-    configurations = [*map(bench.uniform, grid), *map(bench.planned, plans), *checkpoints]
-    return configurations, reproduce.described(options, "sweep", bench.formats, plans)
+    checkpoints = [against.configuration(experiment.model, name) for name in dict.fromkeys(options.against)]
+    configurations = [*map(experiment.uniform, combinations), *map(experiment.planned, plans), *checkpoints]
+    return configurations, reproduce.described(options, "sweep", experiment.formats, plans)
 
 
 def run(options: SweepOptions) -> xr.Dataset:
     formats = user_entries(options.formats, options.define)
-    grid = grid_of(options, formats)
+    combinations = combinations_of(options, formats)
     if options.scheduler is not None and options.method == "predict":
         raise InputError("a scheduler shares out measurements, and method=predict has none")
     with cluster.connected(options.scheduler) if options.scheduler is not None else contextlib.nullcontext() as client:
-        bench, runner = Bench(options, on_cluster=client is not None, formats=formats), None
-        configurations, attrs = configurations_of(bench, grid, options)
-        evaluate.check(bench, configurations, options.method)
+        experiment, runner = Experiment(options, on_cluster=client is not None, formats=formats), None
+        configurations, attrs = configurations_of(experiment, combinations, options)
+        evaluate.check(experiment, configurations, options.method)
         if client is not None:
-            workers = cluster.Cluster(client, bench.setup, options.device)
-            bench.measurer.device_kind, runner = workers.device_kind, workers.run
-        bench.claim_out()
-        results = evaluate.evaluate(bench, configurations, options.method, attrs, runner)
-    if bench.out:
-        publish(bench.out, results)
+            workers = cluster.Cluster(client, experiment.setup, options.device)
+            experiment.measurer.device_kind, runner = workers.device_kind, workers.run
+        experiment.claim_out()
+        results = evaluate.evaluate(experiment, configurations, options.method, attrs, runner)
+    if experiment.out:
+        publish(experiment.out, results)
     return results
 
 

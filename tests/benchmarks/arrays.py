@@ -6,9 +6,7 @@ import jax
 import numpy as np
 
 import mxlab
-from mxlab.formats import native
 from mxlab.formats.catalogue import CATALOGUE
-from mxlab.formats.grids import E2M1, E4M3
 from tests.benchmarks import peers
 from tests.benchmarks.timing import cold_and_warm, process, rate, seconds, show
 from tests.helpers import gaussian
@@ -50,22 +48,6 @@ def packing(options):
         "Codes and bytes, 8M values, M/s",
         [_byte_rates(name, held) for name in options.formats or ("mxfp4", "nvfp4", "q4_0", "q8_0", "mxfp6", "q6_k")],
     )
-    rows = []
-    for grid in (E2M1, E4M3):
-        codes = jax.device_put(np.random.default_rng(0).integers(0, 2**grid.bits, SHAPES["1M"], np.uint8))
-        paths = {"portable": grid.decode, "native": functools.partial(native.convert, grid)}
-        jitted = {
-            path: jax.jit(lambda codes, decode=decode: decode(codes.astype("int32"))) for path, decode in paths.items()
-        }
-        rates = {path: rate(functools.partial(decode, codes), codes.size) for path, decode in jitted.items()}
-        rows.append(
-            {
-                "grid": str(grid),
-                **rates,
-                "in use": "native" if (jax.default_backend(), grid) in native.FASTER else "portable",
-            }
-        )
-    show("Decoding paths, 1M values, M/s", rows)
 
 
 def rotations(options):

@@ -10,7 +10,7 @@ import mxlab
 from mxlab.models import stages, synthetic
 from mxlab.options import RunOptions
 from mxlab.plans.rules import slots
-from mxlab.tasks.bench import Bench
+from mxlab.tasks.experiment import Experiment
 from tests.benchmarks import peers
 from tests.benchmarks.timing import cold_and_warm, process, seconds, show
 
@@ -34,7 +34,7 @@ TWENTY = [
 
 @functools.cache
 def _peer(model):
-    return peers.Transformers(model, Bench(RunOptions(model=model)).chunks) if peers.installed("torchao") else None
+    return peers.Transformers(model, Experiment(RunOptions(model=model)).chunks) if peers.installed("torchao") else None
 
 
 def _peer_seconds(model, layers=()):
@@ -46,9 +46,9 @@ def _peer_seconds(model, layers=()):
     )
 
 
-def _product_seconds(bench):
+def _product_seconds(experiment):
     """A configuration's matrix products alone: linear layers, the causal half of attention, and the head."""
-    architecture, (chunks, context) = bench.architecture, bench.chunks.shape
+    architecture, (chunks, context) = experiment.architecture, experiment.chunks.shape
     shapes = [
         (chunks * context, *architecture.linear_shape(slot.layer, slot.name)) for slot in slots(architecture, "weights")
     ]
@@ -63,24 +63,26 @@ def _product_seconds(bench):
 
 
 def measure(options):
-    bench = Bench(RunOptions(model=options.model, quiet=True))
+    experiment = Experiment(RunOptions(model=options.model, quiet=True))
 
     def each(configurations):
-        return seconds(lambda: list(bench.measurer.measure(configurations, bench.chunks))) / len(configurations)
+        return seconds(lambda: list(experiment.measurer.measure(configurations, experiment.chunks))) / len(
+            configurations
+        )
 
-    cold = each([bench.uniform({"k": "mxfp4", "v": "mxfp8:sink=1"})])
-    warm = each([bench.uniform(pair) for pair in PAIRS])
-    layers = range(len(bench.architecture.layers))
+    cold = each([experiment.uniform({"k": "mxfp4", "v": "mxfp8:sink=1"})])
+    warm = each([experiment.uniform(pair) for pair in PAIRS])
+    layers = range(len(experiment.architecture.layers))
     plans = [mxlab.plan(str(layer), {"site": "kv", "recipe": "mxfp4", "layers": layer}) for layer in layers]
-    bench = Bench(RunOptions(model=options.model, quiet=True))
-    by_layer = each([bench.planned(plan) for plan in plans])
+    experiment = Experiment(RunOptions(model=options.model, quiet=True))
+    by_layer = each([experiment.planned(plan) for plan in plans])
     rows = [
         {"what": "first configuration, with the baseline", "s": cold},
         {
             "what": "a configuration",
             "s": warm,
             "× peer": _peer_seconds(options.model) / warm,
-            "time / products": warm / _product_seconds(bench),
+            "time / products": warm / _product_seconds(experiment),
         },
         {"what": "one layer at a time, each", "s": by_layer, "× peer": _peer_seconds(options.model, (0,)) / by_layer},
     ]

@@ -1,5 +1,6 @@
 """The one-pass simulation against a decoder that keeps a really packed cache, a token at a time."""
 
+import jax
 import numpy as np
 import pytest
 import scipy.special
@@ -10,7 +11,7 @@ from mxlab.formats.geometry import Geometry
 from mxlab.formats.layouts import Layout
 from mxlab.models import decoder
 from mxlab.plans.sizes import Sizes
-from tests.helpers import assert_close, bench_of
+from tests.helpers import assert_close, experiment_of
 
 LENGTH = 27
 
@@ -18,21 +19,20 @@ LENGTH = 27
 class PackedCache:
     """The sink and a tail as floats, and all else as bytes."""
 
-    def __init__(self, recipe, change):
-        self.recipe, self.change, self.sink, self.packed, self.tail = recipe, change, [], [], []
+    def __init__(self, quantizer):
+        self.recipe, self.basis, self.guide = quantizer.recipe, quantizer.basis, quantizer.guide
+        self.sink, self.packed, self.tail = [], [], []
 
     def append(self, token):
-        recipe, tables = self.recipe, self.change.tables
-        (self.sink if len(self.sink) < recipe.sink else self.tail).append(token)
-        if len(self.tail) == recipe.recent + recipe.token_group:
+        recipe, layout = self.recipe, self.recipe.layout
+        (self.sink if len(self.sink) < layout.sink else self.tail).append(token)
+        if len(self.tail) == layout.recent + recipe.token_group:
             group, self.tail = np.stack(self.tail[: recipe.token_group]), self.tail[recipe.token_group :]
-            values, importance = self.change.enter(group), tables.importance
-            if recipe.along_tokens:
-                values, importance = np.moveaxis(values, 0, -1), None if importance is None else importance[..., None]
+            values = self.basis.enter(group)
+            if layout.along_tokens:
+                values = np.moveaxis(values, 0, -1)
             self.layout = Layout(Geometry(recipe.format, values.shape))
-            self.packed.append(
-                self.layout.pack(codec.encode(recipe.format, values, codec.Guide(tables.tensor_peak, importance)))
-            )
+            self.packed.append(self.layout.pack(codec.encode(recipe.format, values, self.guide)))
 
     def read(self):
         tokens = []
@@ -41,7 +41,7 @@ class PackedCache:
                 self.recipe.format, self.layout.unpack(np.frombuffer(data, np.uint8)), self.layout.geometry.shape
             )
             tokens += list(
-                np.asarray(self.change.leave(np.moveaxis(values, -1, 0) if self.recipe.along_tokens else values))
+                np.asarray(self.basis.leave(np.moveaxis(values, -1, 0) if self.recipe.layout.along_tokens else values))
             )
         return np.stack([*self.sink, *tokens, *self.tail])
 
@@ -52,9 +52,10 @@ class PackedCache:
 
 
 class Watched(QuantizedBlock):
-    def store(self, k, v):
-        self.k, self.v = np.asarray(k[0]), np.asarray(v[0])
-        return super().store(k, v)
+    def tap(self, site, name, x, tokens=None):
+        if (site, name) in (("k", decoder.BEFORE_ROPE), ("v", "")):
+            setattr(self, site, np.asarray(x[0]))
+        return super().tap(site, name, x, tokens)
 
     def attend(self, q, cache):
         self.q, self.output = np.asarray(q[0]), super().attend(q, cache)
@@ -76,13 +77,19 @@ class Watched(QuantizedBlock):
     ],
 )
 def test_each_layer_on_identical_inputs(tiny, recipe):
-    bench = bench_of(tiny, context=LENGTH, chunks=1)
-    configuration, state, bits = bench.uniform({"k": recipe, "v": recipe}), decoder.embed(bench.model, bench.chunks), 0
+    experiment = experiment_of(tiny, context=LENGTH, chunks=1)
+    configuration, state, bits = (
+        experiment.uniform({"k": recipe, "v": recipe}),
+        decoder.embed(experiment.model, experiment.chunks),
+        0,
+    )
     for index in range(2):
-        block = Watched(bench.quantizers, configuration, index, 0)
+        block = Watched(experiment.quantizers, configuration, index, 0)
         state = block(state)
-        keys, values = (PackedCache(step.recipe, bench.quantizers.change(step)) for step in block.steps.values())
-        before_rope = keys.recipe.shaping.before_rope
+        keys, values = (
+            PackedCache(experiment.quantizers.fitter.quantizer(placed)) for placed in block.placements.values()
+        )
+        before_rope = keys.recipe.layout.before_rope
         written = block.k if before_rope else np.asarray(block.rope(block.k))
         for position in range(LENGTH):
             keys.append(written[position])
@@ -92,8 +99,9 @@ def test_each_layer_on_identical_inputs(tiny, recipe):
                 k = np.asarray(block.rope(np.pad(k, [(0, LENGTH - len(k)), (0, 0), (0, 0)])))[: len(k)]
             weights = scipy.special.softmax(np.einsum("hd,shd->hs", block.q[position], k.repeat(2, 1)) / 8, -1)
             assert_close(block.output[0, position], np.einsum("hs,shd->hd", weights, values.read().repeat(2, 1)), 2e-5)
-        tables = [cache.change.tables for cache in (keys, values)]
-        held = [x for own in tables for x in (own.mean, own.gain, own.matrix, own.importance) if x is not None]
-        bits += keys.bits + values.bits + 16 * sum(x.size for x in held)
-        bits += 32 * sum(own.tensor_peak is not None for own in tables)
-    assert Sizes(bench.model, LENGTH).of(configuration)["cache_bytes"] == bits / 8
+        for cache in (keys, values):
+            # An inverse is derived when the tables are loaded.
+            held = [x for own in cache.basis.tables if own for name, x in own.items() if name != "inverse"]
+            held += jax.tree.leaves(cache.guide.importance)
+            bits += cache.bits + 16 * sum(x.size for x in held) + 32 * (cache.guide.tensor_peak is not None)
+    assert Sizes(experiment.model, LENGTH).of(configuration)["cache_bytes"] == bits / 8

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mxlab
-from mxlab.recipes import gptq
+from mxlab.recipes.feedback import feedback
 from tests.models import massive
 
 RUN = {"context": 128, "chunks": 16, "calibration_chunks": 4, "quiet": True}
@@ -47,4 +47,4 @@ def test_nor_where_they_are_milder(tmp_path, peak):
 
 def test_second_moments_that_rounding_left_indefinite():
     products = np.full((32, 32), 3.6e5, np.float32) - np.eye(32, dtype=np.float32) / 16
-    assert np.isfinite(gptq.feedback(products).shares).all()
+    assert np.isfinite(feedback(products).shares).all()

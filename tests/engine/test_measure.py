@@ -12,7 +12,7 @@ from mxlab.engine.quantized import QuantizedBlock
 from mxlab.formats.catalogue import CATALOGUE
 from mxlab.models import decoder, synthetic
 from mxlab.models.model import open_model
-from tests.helpers import SMALL, bench_of, gaussian
+from tests.helpers import SMALL, experiment_of, gaussian
 
 CACHE_STEPS = [
     "nvfp4",
@@ -26,16 +26,16 @@ CACHE_STEPS = [
 ]
 
 
-def hidden(bench, configuration, tokens):
-    state = decoder.embed(bench.model, tokens)
-    for index in range(len(bench.architecture.layers)):
-        state = QuantizedBlock(bench.quantizers, configuration, index, 0)(state)
+def hidden(experiment, configuration, tokens):
+    state = decoder.embed(experiment.model, tokens)
+    for index in range(len(experiment.architecture.layers)):
+        state = QuantizedBlock(experiment.quantizers, configuration, index, 0)(state)
     return np.asarray(state.hidden)
 
 
 @pytest.fixture(scope="module")
-def bench(tiny):
-    return bench_of(tiny)
+def experiment(tiny):
+    return experiment_of(tiny)
 
 
 @pytest.mark.parametrize(
@@ -48,25 +48,25 @@ def bench(tiny):
     ],
     ids=str,
 )
-def test_a_later_token_moves_no_earlier_output(bench, recipes):
-    configuration, changed = bench.uniform(recipes), bench.chunks.copy()
+def test_a_later_token_moves_no_earlier_output(experiment, recipes):
+    configuration, changed = experiment.uniform(recipes), experiment.chunks.copy()
     changed[0, 37:] = 300
-    before, after = (hidden(bench, configuration, tokens) for tokens in (bench.chunks, changed))
+    before, after = (hidden(experiment, configuration, tokens) for tokens in (experiment.chunks, changed))
     np.testing.assert_array_equal(before[0, :37], after[0, :37])
     np.testing.assert_array_equal(before[1], after[1])
     assert (before[0, 37:] != after[0, 37:]).any()
-    assert (before != hidden(bench, bench.uniform({}), bench.chunks)).any()
+    assert (before != hidden(experiment, experiment.uniform({}), experiment.chunks)).any()
 
 
-def test_every_format_is_causal_in_a_cache_or_refused(bench):
+def test_every_format_is_causal_in_a_cache_or_refused(experiment):
     x = gaussian(1, 32, 2, 64)
     later = np.where(np.arange(32)[:, None, None] < 20, x, 50 * x)
     for name in CATALOGUE.keys() - {"none", "deepseek_fp8"}:
-        step = bench.uniform({"v": name}).steps[0]
-        first, second = (bench.quantizers.flowing(step, 0, own)[0] for own in (x, later))
+        placed = experiment.uniform({"v": name}).placements[0]
+        first, second = (experiment.quantizers.flowing(placed, 0, own)[0] for own in (x, later))
         np.testing.assert_array_equal(first[:, :20], second[:, :20], name)
     with pytest.raises(mxlab.InputError, match="later tokens"):
-        bench.uniform({"v": "deepseek_fp8"})
+        experiment.uniform({"v": "deepseek_fp8"})
 
 
 def test_the_cache_is_really_read_quantized(tiny):
@@ -102,7 +102,7 @@ def test_figures_against_whole_logits_in_float64(tmp_path):
     folder = synthetic.write_checkpoint(tmp_path, vocab_size=9000, tie_word_embeddings=False)
     recipes = {"weights": "q4_0", "embedding": "nvfp4", "head": "mxfp4:block=24x16"}
     row = mxlab.table(mxlab.sweep(folder, **recipes, **SMALL | {"chunks": 4})).iloc[-1]
-    chunks, rounded = bench_of(folder, chunks=4).chunks, open_model(folder)
+    chunks, rounded = experiment_of(folder, chunks=4).chunks, open_model(folder)
     for name, tensor in rounded.tensors.items():
         if len(tensor.shape) == 2:
             recipe = recipes[{"embed_tokens.weight": "embedding", "lm_head.weight": "head"}.get(name, "weights")]

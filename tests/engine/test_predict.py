@@ -44,7 +44,7 @@ def test_probes_have_the_fisher_matrix_as_their_covariance(tiny):
 def test_each_site(tiny, recipes):
     row = mxlab.table(mxlab.sweep(tiny, method="both", **recipes, **RUN)).iloc[-1]
     assert row["kl_predicted"] == pytest.approx(row["kl"], rel=0.25)
-    assert row["kl_predicted_low"] < row["kl_predicted"] < row["kl_predicted_high"]
+    assert row["kl_predicted_low"] < row["kl"] < row["kl_predicted_high"]
 
 
 @pytest.mark.parametrize(

@@ -8,22 +8,24 @@ import pytest
 import scipy.linalg
 
 import mxlab
-from mxlab.formats import codec
-from mxlab.recipes import gptq, tables, weights
+from mxlab.checkpoints import safetensors_files
+from mxlab.models import synthetic
+from mxlab.recipes.feedback import feedback
 from mxlab.recipes.parse import parse_recipe
-from mxlab.recipes.recipe import Shaping
-from tests.helpers import SMALL, bench_of, gaussian, weight_like
+from mxlab.recipes.quantizer import Quantizer
+from mxlab.recipes.statistics import Moments
+from mxlab.recipes.step import Basis
+from mxlab.recipes.steps.gains import Awq
+from mxlab.recipes.steps.matrices import balancing_matrix
+from tests.helpers import SMALL, assert_close, experiment_of, gaussian, weight_like
 
 INPUTS = np.float64(gaussian(2000, 72, seed=1) @ (np.eye(72) + 0.3 * gaussian(72, 72, seed=2)))
 PRODUCTS = INPUTS.T @ INPUTS / len(INPUTS)
 
 
 def with_gptq(weight, name, products):
-    recipe = parse_recipe(f"{name}:gptq", "weights")
-    inputs = weights.InputModel(None, gptq.feedback(products))
-    return np.asarray(
-        codec.decode(recipe.format, weights.encode(recipe, weight, codec.Guide(), inputs)[0], weight.shape)
-    )
+    quantizer = Quantizer(parse_recipe(f"{name}:gptq", "weights"), Basis(), model=feedback(products))
+    return np.asarray(quantizer.round_trip(weight)[0])
 
 
 def test_gptq_is_the_published_update():
@@ -55,7 +57,7 @@ def test_gptq_with_each_kind_of_format(name):
 
 def test_wush_gives_both_sides_one_second_moment():
     data = np.cov(gaussian(500, 72).T * np.arange(1, 73)[:, None])
-    matrix = tables.balancing_matrix(data, PRODUCTS, damping=0)
+    matrix = balancing_matrix(data, PRODUCTS, damping=0)
     inverse = np.linalg.inv(matrix)
     singular = np.linalg.svd(scipy.linalg.cholesky(PRODUCTS) @ scipy.linalg.cholesky(data).T, compute_uv=False)[::-1]
     for moment in (matrix.T @ data @ matrix, inverse @ PRODUCTS @ inverse.T):
@@ -63,30 +65,49 @@ def test_wush_gives_both_sides_one_second_moment():
 
 
 def test_smoothquant_s_gains_and_the_imatrix(tiny):
-    bench = bench_of(tiny)
+    experiment = experiment_of(tiny)
     calibration = {"text": mxlab.bundled("data/calibration.txt"), "chunks": 2, "layers": 1, "quiet": True}
     x = mxlab.capture(tiny, **calibration)["layers.1.mlp.hidden"].reshape(1024, -1)
-    weight, place = np.asarray(bench.model.load("layers.1.mlp.down_proj.weight")), ("weights", "mlp.down_proj")
+    weight, place = np.asarray(experiment.model.load("layers.1.mlp.down_proj.weight")), ("weights", "mlp.down_proj")
     smoothed, weighted = (
-        bench.uniform({"weights": r}).by_layer[1][place] for r in ("q4_0:smooth=0.7", "mxfp4:imatrix")
+        experiment.uniform({"weights": r}).by_layer[1][place] for r in ("q4_0:smooth=0.7", "mxfp4:imatrix")
     )
     expected = np.abs(x).max(0) ** 0.7 / np.abs(weight).max(0) ** 0.3
-    np.testing.assert_allclose(bench.quantizers.change(smoothed).tables.gain, expected, rtol=2**-8)
+    (tables,) = experiment.quantizers.fitter.quantizer(smoothed).basis.tables
+    np.testing.assert_allclose(tables["gain"], expected, rtol=2**-8)
     np.testing.assert_array_equal(
-        bench.quantizers.weight(weighted).values, mxlab.fake_quantize(weight, "mxfp4", imatrix=(x**2).mean(0))
+        experiment.quantizers.linear(weighted).values, mxlab.fake_quantize(weight, "mxfp4", imatrix=(x**2).mean(0))
     )
 
 
-@pytest.mark.parametrize("steps", ["rotate=row:signs", "smooth", "awq:rotate=32", "wush"])
-def test_a_weight_and_its_input_share_a_basis_that_keeps_their_product(tiny, steps):
-    bench = bench_of(tiny)
-    own = bench.uniform({"weights": f"mxfp4:{steps}", "activations": "mxfp8"}).by_layer[0]
-    changes = [
-        bench.quantizers.change(own[place]) for place in (("activations", "mlp.input"), ("weights", "mlp.up_proj"))
-    ]
-    x, weight = jnp.asarray(gaussian(5, 128)), bench.model.load("layers.0.mlp.up_proj.weight")
-    assert not np.allclose(changes[0].enter(x), x, atol=0.01) or "awq" in steps
-    np.testing.assert_allclose(changes[0].enter(x) @ changes[1].enter(weight).T, x @ weight.T, atol=2e-5)
+@pytest.mark.parametrize("steps", ["rotate=row:signs", "smooth", "awq", "awq:rotate=32", "wush"])
+def test_a_weight_and_its_input_share_a_basis_that_keeps_their_product(tmp_path, steps):
+    # A few inputs are made far larger than the rest, or AWQ would leave them all as they are.
+    synthetic.write_checkpoint(tmp_path)
+    (file,) = tmp_path.glob("*.safetensors")
+    tensors = {name: np.float32(own.read()) for name, own in safetensors_files.open_file(file).items()}
+    tensors["model.layers.0.post_attention_layernorm.weight"][::16] *= 30
+    safetensors_files.write_file(file, tensors, {})
+    experiment = experiment_of(tmp_path)
+    own = experiment.uniform({"weights": f"mxfp4:{steps}", "activations": "mxfp8"}).by_layer[0]
+    of_input, of_weight = (
+        experiment.quantizers.fitter.quantizer(own[place]).basis
+        for place in (("activations", "mlp.input"), ("weights", "mlp.up_proj"))
+    )
+    weight = experiment.model.load("layers.0.mlp.up_proj.weight")
+    x = jnp.asarray(gaussian(5, weight.shape[1]))
+    assert not np.allclose(of_input.enter(x), x, atol=0.01)
+    assert_close(of_input.enter(x) @ of_weight.enter(weight).T, x @ weight.T, 1e-5)
+
+
+@pytest.mark.parametrize("steps", ["center:smooth:rotate=32", "center:balance=matrix"])
+def test_q_and_k_share_a_basis_that_keeps_differences_of_scores(tiny, steps):
+    experiment = experiment_of(tiny)
+    own = experiment.uniform({"k": f"q4_0:{steps}", "q": "q8_0"}).by_layer[1]
+    of_q, of_k = (experiment.quantizers.fitter.quantizer(own[site, ""]).basis for site in "qk")
+    q, k = gaussian(2, 4, 64), gaussian(2, 2, 64, seed=1)
+    scores = (of_q.enter(q) * np.diff(of_k.enter(k), axis=0).repeat(2, 1)).sum(-1)
+    assert_close(scores, (q * np.diff(k, axis=0).repeat(2, 1)).sum(-1))
 
 
 def test_calibrated_steps_lower_kl_and_count_their_tables(tiny):
@@ -103,11 +124,10 @@ def test_calibrated_steps_lower_kl_and_count_their_tables(tiny):
 
 def test_awq_protects_the_weights_of_large_inputs():
     x, weight = gaussian(500, 64) * np.where(np.arange(64) % 16, 1, 30), gaussian(48, 64, seed=1)
-    moments = tables.Moments(500, x.mean(0), np.abs(x).mean(0), (x**2).mean(0), *[np.abs(x).max(0)] * 2)
-    statistics = SimpleNamespace(moments=lambda: moments, products=lambda: x.T @ x / 500)
-    gain = tables.weight_shaping(
-        Shaping(awq=True, awq_format=parse_recipe("q4_0").format), statistics, [weight], 0
-    ).gain
+    moments = Moments(500, x.mean(0), np.abs(x).mean(0), (x**2).mean(0), *[np.abs(x).max(0)] * 2)
+    statistics = SimpleNamespace(moments=lambda: moments, products=lambda: x.T @ x / 500, weights=lambda: [weight])
+    step = Awq(parse_recipe("q4_0").format)
+    gain = step.fit(statistics, (step,), 0)["gain"]
 
     def error(gain):
         return np.sum((x @ (np.asarray(mxlab.fake_quantize(weight * gain, "q4_0")) / gain - weight).T) ** 2)
@@ -126,5 +146,7 @@ def test_calibration_is_gathered_once_and_kept(tiny, tmp_path, monkeypatch):
 
 def test_calibration_tokens_are_never_scored_tokens(tiny):
     text = mxlab.bundled("data/evaluation.txt")
-    bench = bench_of(tiny, text=text, calibration=text, context=512, chunks=3)
-    np.testing.assert_array_equal(bench.calibration_chunks, bench_of(tiny, text=text, context=512, chunks=5).chunks[3:])
+    experiment = experiment_of(tiny, text=text, calibration=text, context=512, chunks=3)
+    np.testing.assert_array_equal(
+        experiment.calibration_chunks, experiment_of(tiny, text=text, context=512, chunks=5).chunks[3:]
+    )

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mxlab
-from mxlab.formats import grids, native
+from mxlab.formats import grids
 from mxlab.formats.custom import parse_element
 from tests.helpers import assert_same_bits
 
@@ -52,12 +52,6 @@ def test_every_code(name):
 def test_every_e8m0_code():
     codes = np.arange(256, dtype=np.uint8)
     assert_same_bits(jax.jit(grids.E8M0.decode)(codes.astype(np.int32)), codes.view(ml_dtypes.float8_e8m0fnu))
-
-
-@pytest.mark.parametrize("name", ["mxfp4", "mxfp8_e4m3"])
-def test_native_conversion_is_identical(name):
-    codes, values = all_values(name)
-    assert_same_bits(jax.jit(lambda c: native.convert(TYPES[name][0], c))(np.tile(codes, 512)), np.tile(values, 512))
 
 
 @pytest.mark.parametrize("name", TYPES)

@@ -14,7 +14,7 @@ from mxlab.models import decoder, gguf_settings, synthetic
 from mxlab.models import families as readers
 from mxlab.models.model import open_model
 from mxlab.plans import llama_cpp as caches
-from tests.helpers import SMALL, assert_close, bench_of, convert, edited, llama_perplexity, rewritten
+from tests.helpers import SMALL, assert_close, convert, edited, experiment_of, llama_perplexity, rewritten
 from tests.models import families
 
 TOKENS = np.random.default_rng(0).integers(3, 257, (2, 150))
@@ -138,18 +138,18 @@ def test_gguf_keys_against_llama_cpp(files, llama_cpp, tmp_path, name, changes):
 def test_gemma_4_starts_with_bos_whatever_its_tokenizer_says(family, files, tmp_path):
     file = rewritten(files["gemma4"], tmp_path / "m.gguf", **{"tokenizer.ggml.add_bos_token": False})
     for model in (family("gemma4")[1], file):
-        plain = bench_of(model, bos=False).chunks.ravel()
+        plain = experiment_of(model, bos=False).chunks.ravel()
         assert list(plain) == synthetic.byte_tokenizer().encode(TEXT.read_text()).ids[:128]
-        assert bench_of(model).chunks.tolist() == [[1, *plain[:63]], [1, *plain[64:127]]]
+        assert experiment_of(model).chunks.tolist() == [[1, *plain[:63]], [1, *plain[64:127]]]
 
 
 def test_bos_on_request(tiny, tmp_path):
     with pytest.raises(mxlab.InputError, match="names no BOS token"):
-        bench_of(tiny, bos=True)
-    bench = bench_of(edited(tiny, tmp_path, bos_token_id=300), bos=True)
-    assert (bench.chunks[:, 0] == 300).all() and (bench.calibration_chunks[:, 0] == 300).all()
-    assert bench.provenance()["bos"] == "300" and " --bos" in bench.options.command("sweep")
-    assert 300 not in bench_of(tmp_path).chunks
+        experiment_of(tiny, bos=True)
+    experiment = experiment_of(edited(tiny, tmp_path, bos_token_id=300), bos=True)
+    assert (experiment.chunks[:, 0] == 300).all() and (experiment.calibration_chunks[:, 0] == 300).all()
+    assert experiment.provenance()["bos"] == "300" and " --bos" in experiment.options.command("sweep")
+    assert 300 not in experiment_of(tmp_path).chunks
 
 
 def test_llama_cpp_rotates_its_sliding_and_its_full_cache_apart():
@@ -190,4 +190,4 @@ def test_structured_text_is_refused(tiny, tmp_path, name, content):
 @pytest.mark.parametrize("start", ["[1] Smith wrote", "{{Infobox}}", '["Hello," she said.]', "<b>Bold</b>"])
 def test_prose_that_only_starts_with_a_bracket_is_read(tiny, tmp_path, start):
     (tmp_path / "t.txt").write_text(start + "\n" + TEXT.read_text("utf-8"), "utf-8")
-    assert synthetic.byte_tokenizer().decode(bench_of(tiny, text=tmp_path / "t.txt").chunks[0]).startswith(start)
+    assert synthetic.byte_tokenizer().decode(experiment_of(tiny, text=tmp_path / "t.txt").chunks[0]).startswith(start)

@@ -8,7 +8,7 @@ from mxlab.engine.quantized import QuantizedBlock
 from mxlab.models import decoder
 from mxlab.models.model import open_model
 from mxlab.options import RunOptions
-from mxlab.tasks.bench import Bench
+from mxlab.tasks.experiment import Experiment
 from tests.helpers import assert_close, edited
 from tests.models import families
 
@@ -50,16 +50,16 @@ def test_each_layer_with_a_quantized_cache(family, name):
         model(input_ids=torch.tensor(TOKENS), cache=QuantizingCache(config=model.config), use_cache=True)
     for hook in hooks:
         hook.remove()
-    bench = Bench(RunOptions(model=str(folder)), with_text=False)
-    configuration, state = bench.uniform({"k": "q4_0", "v": "q4_0"}), decoder.embed(bench.model, TOKENS)
+    experiment = Experiment(RunOptions(model=str(folder)), with_text=False)
+    configuration, state = experiment.uniform({"k": "q4_0", "v": "q4_0"}), decoder.embed(experiment.model, TOKENS)
     for index, (before, after) in enumerate(seen):
         state = state._replace(hidden=before)
-        plain = decoder.Block(bench.model, index)(state).hidden
-        state = QuantizedBlock(bench.quantizers, configuration, index, 0)(state)
+        plain = decoder.Block(experiment.model, index)(state).hidden
+        state = QuantizedBlock(experiment.quantizers, configuration, index, 0)(state)
         # A rounding that flips moves a few tokens, so judge by the typical one.
         gaps = [np.median(np.abs(own - after).max(-1)) / np.abs(after).max() for own in (state.hidden, plain)]
         assert gaps[0] < 1e-5
-        assert gaps[1] > 1e-3 or not bench.architecture.layers[index].cache
+        assert gaps[1] > 1e-3 or not experiment.architecture.layers[index].cache
 
 
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -103,7 +103,7 @@ def test_values_and_errors_by_tensor(family, tmp_path, case):
 
 
 def test_gpt_oss_mxfp4_in_safetensors_and_gguf(family, llama_cpp_source, tmp_path):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     def experts(stack):
@@ -116,11 +116,15 @@ def test_gpt_oss_mxfp4_in_safetensors_and_gguf(family, llama_cpp_source, tmp_pat
 
     folder = family("gpt_oss")[1]
     values = rewritten(folder, tmp_path / "q", experts, declared("mxfp4"))
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    assert not model.load_state_dict(values, strict=False).unexpected_keys
-    with torch.no_grad():
-        expected = model(input_ids=torch.tensor(TOKENS)).logits
-    for path in (tmp_path / "q", *convert(llama_cpp_source, "f32", tmp_path / "q")):
+    (converted,) = convert(llama_cpp_source, "f32", tmp_path / "q")
+    # llama.cpp rounds the ends of YaRN's ramp whatever the checkpoint said.
+    for path, truncate in ((tmp_path / "q", False), (converted, True)):
+        config = AutoConfig.from_pretrained(folder)
+        config.rope_parameters["truncate"] = truncate
+        model = AutoModelForCausalLM.from_pretrained(folder, config=config, attn_implementation="eager")
+        assert not model.load_state_dict(values, strict=False).unexpected_keys
+        with torch.no_grad():
+            expected = model(input_ids=torch.tensor(TOKENS)).logits
         assert_close(decoder.logits(open_model(path), TOKENS), expected)
 
 

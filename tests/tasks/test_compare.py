@@ -117,7 +117,7 @@ def test_bad_files(tmp_path, name, write, message):
 
 def test_a_capture_holds_what_transformers_computes(family, tmp_path):
     torch = pytest.importorskip("torch")
-    from tests.helpers import bench_of
+    from tests.helpers import experiment_of
 
     model, folder = family("llama")
     mxlab.capture(folder, context=64, chunks=2, layers=[1], out=tmp_path / "c.safetensors", quiet=True)
@@ -126,7 +126,7 @@ def test_a_capture_holds_what_transformers_computes(family, tmp_path):
         torch.no_grad(),
         model.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda _, x: inputs.append(x[0])),
     ):
-        layer = model(input_ids=torch.tensor(bench_of(folder).chunks)).past_key_values.layers[1]
+        layer = model(input_ids=torch.tensor(experiment_of(folder).chunks)).past_key_values.layers[1]
     assert len(captured) == 7
     for name, expected in {
         "k": layer.keys.transpose(1, 2),

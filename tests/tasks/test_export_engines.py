@@ -15,7 +15,7 @@ from mxlab.checkpoints import gguf_files, safetensors_files
 from mxlab.exports import gguf_keys
 from mxlab.models import synthetic
 from mxlab.models.model import open_model
-from tests.helpers import SMALL, bench_of, edited, llama_perplexity, rewritten
+from tests.helpers import SMALL, edited, experiment_of, llama_perplexity, rewritten
 
 TEXT = mxlab.bundled("data/evaluation.txt")
 FUSED = [[f"self_attn.{part}_proj" for part in "qkv"], ["mlp.gate_proj", "mlp.up_proj"]]
@@ -35,21 +35,24 @@ def as_vllm_loads(folder, layer, names):
 
 @pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4:variant=compressed_tensors", "four_over_six", "nvfp4:gptq"])
 def test_vllm_s_fused_weights_are_those_of_the_sweep(tiny, tmp_path, recipe):
-    folder, bench = mxlab.export(tiny, weights=recipe, text=TEXT, out=tmp_path / "out", **SMALL), bench_of(tiny)
-    steps = bench.uniform({"weights": recipe}).by_layer[1]
+    folder, experiment = (
+        mxlab.export(tiny, weights=recipe, text=TEXT, out=tmp_path / "out", **SMALL),
+        experiment_of(tiny),
+    )
+    placements = experiment.uniform({"weights": recipe}).by_layer[1]
     for names in FUSED:
-        swept = np.concatenate([bench.quantizers.weight(steps["weights", name]).values for name in names])
+        swept = np.concatenate([experiment.quantizers.linear(placements["weights", name]).values for name in names])
         np.testing.assert_allclose(as_vllm_loads(folder, 1, names), swept, rtol=3e-7)
         if "gptq" not in recipe:
-            joined = np.concatenate([bench.model.load(f"layers.1.{name}.weight") for name in names])
+            joined = np.concatenate([experiment.model.load(f"layers.1.{name}.weight") for name in names])
             np.testing.assert_array_equal(swept, mxlab.fake_quantize(joined, recipe))
 
 
 def test_separate_tensor_scales_on_request(tiny):
-    bench = bench_of(tiny)
-    for step in bench.uniform({"weights": "nvfp4:tensor_scale=separate"}).steps:
-        alone = mxlab.fake_quantize(bench.model.load(f"layers.{step.layer}.{step.name}.weight"), "nvfp4")
-        np.testing.assert_array_equal(bench.quantizers.weight(step).values, alone)
+    experiment = experiment_of(tiny)
+    for placed in experiment.uniform({"weights": "nvfp4:tensor_scale=separate"}).placements:
+        alone = mxlab.fake_quantize(experiment.model.load(f"layers.{placed.layer}.{placed.name}.weight"), "nvfp4")
+        np.testing.assert_array_equal(experiment.quantizers.linear(placed).values, alone)
 
 
 @pytest.mark.parametrize(
@@ -230,5 +233,5 @@ def test_what_a_file_cannot_keep_is_refused(tiny, tmp_path):
     with pytest.raises(mxlab.InputError, match="can't carry over"):
         mxlab.export(packed, embedding="q8_0", out=tmp_path / "m.gguf")
     by_layer = [{"site": "v", "layers": i, "recipe": f"{name}:rotate=64"} for i, name in enumerate(("q4_0", "q8_0"))]
-    with pytest.raises(mxlab.InputError, match="can't store the step v="):
+    with pytest.raises(mxlab.InputError, match="can't store v="):
         mxlab.export(tiny, plan=mxlab.plan("p", *by_layer), embedding="q8_0", out=tmp_path / "m.gguf")

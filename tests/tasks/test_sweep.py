@@ -19,7 +19,7 @@ import mxlab
 from mxlab.engine.measure import Measurer
 from mxlab.models import synthetic
 from mxlab.plans.rules import Slot
-from tests.helpers import SMALL, bench_of, run
+from tests.helpers import SMALL, experiment_of, run
 
 TEXT = mxlab.bundled("data/evaluation.txt")
 
@@ -62,7 +62,7 @@ def test_shared_and_sliding_caches_count_what_they_hold(family):
 
 
 def test_rules_choose_by_layer_kind_and_name(family):
-    bench = bench_of(family("gpt_oss")[1])
+    experiment = experiment_of(family("gpt_oss")[1])
     plan = mxlab.plan(
         "mix",
         {"site": "kv", "recipe": "q8_0"},
@@ -71,7 +71,7 @@ def test_rules_choose_by_layer_kind_and_name(family):
     )
     expected = {Slot(layer, site): "q8_0" for layer in (0, 1) for site in "kv"} | {Slot(0, "k"): "q4_0"}
     names = ["self_attn.o_proj", *(f"mlp.experts.2.{part}_proj" for part in ("gate", "up", "down"))]
-    assert {slot: recipe.text for slot, recipe in plan.recipes(bench.architecture).items()} == expected | {
+    assert {slot: recipe.text for slot, recipe in plan.recipes(experiment.architecture).items()} == expected | {
         Slot(1, "weights", n): "mxfp4" for n in names
     }
 
@@ -119,18 +119,18 @@ def test_text_as_users_save_it_and_wikitext2_from_a_stand_in(tiny, tmp_path, mon
         huggingface_hub, "hf_hub_download", lambda *names, **kind: asked.append((names, kind)) or tmp_path / "wiki.zip"
     )
     for text in (tmp_path / "windows.txt", "wikitext2"):
-        np.testing.assert_array_equal(bench_of(tiny, text=text).chunks, bench_of(tiny).chunks)
+        np.testing.assert_array_equal(experiment_of(tiny, text=text).chunks, experiment_of(tiny).chunks)
     assert asked == [(("ggml-org/ci", "wikitext-2-raw-v1.zip"), {"repo_type": "dataset"})]
 
 
 def test_bos_starts_each_chunk_only_if_the_tokenizer_adds_it(tiny, tmp_path):
     from tokenizers.processors import TemplateProcessing
 
-    tokenizer, plain = synthetic.byte_tokenizer(), bench_of(tiny).chunks.ravel()
+    tokenizer, plain = synthetic.byte_tokenizer(), experiment_of(tiny).chunks.ravel()
     tokenizer.post_processor = TemplateProcessing("B $A", special_tokens=[("B", 400)])
     tokenizer.save(str(shutil.copytree(tiny, tmp_path / "m") / "tokenizer.json"))
     assert list(plain) == synthetic.byte_tokenizer().encode(TEXT.read_text()).ids[:128]
-    assert bench_of(tmp_path / "m").chunks.tolist() == [[400, *plain[:63]], [400, *plain[64:127]]]
+    assert experiment_of(tmp_path / "m").chunks.tolist() == [[400, *plain[:63]], [400, *plain[64:127]]]
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from mxlab.models import synthetic
 from mxlab.plans.needs import needs
 from mxlab.plots import report
 from mxlab.results import rows
-from tests.helpers import SMALL, bench_of, run
+from tests.helpers import SMALL, experiment_of, run
 
 
 def test_a_cache_s_tables_count_over_the_cached_tokens(tiny):
@@ -77,7 +77,7 @@ def test_the_seed_that_is_recorded_is_the_one_that_ran(tiny, tmp_path):
 
 
 def test_what_an_engine_must_do_when_k_and_v_have_one_text(tiny):
-    listed = needs(bench_of(tiny).uniform(dict.fromkeys("kv", "q4_0:rope=before")).steps)
+    listed = needs(experiment_of(tiny).uniform(dict.fromkeys("kv", "q4_0:rope=before")).placements)
     assert listed[1:] == ["  - decode q4_0", "  - store K before RoPE, and apply RoPE on reading"]
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mxlab.errors import InputError
-from mxlab.formats import exact, native, search
+from mxlab.formats import exact, search
 from mxlab.formats.arithmetic import PlainShift, Quotient, Shift
 from mxlab.formats.format import Blocks, CustomRule, Fields, FieldShape, Format, Scheme
 from mxlab.formats.grids import E8M0, F32, Grid, Integers, Minifloat
@@ -149,7 +149,7 @@ class Scaled(Scheme):
         return self._on_grid(fmt, fields, lambda grid: grid.encode(levels))
 
     def to_levels(self, fmt: Format, codes: Array, fields: Fields) -> Array:
-        return self._on_grid(fmt, fields, lambda grid: native.decode(grid, codes))
+        return self._on_grid(fmt, fields, lambda grid: grid.decode(codes))
 
     def without_extremes(self, fmt: Format) -> Format | None:
         plain = fmt.scale_type == E8M0 and fmt.scale in EXPONENT_RULES and isinstance(fmt.element, Minifloat | Integers)

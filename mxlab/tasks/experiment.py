@@ -23,23 +23,24 @@ from mxlab.errors import InputError, unknown
 from mxlab.formats.catalogue import Entry
 from mxlab.models import special_tokens
 from mxlab.models.model import open_model
-from mxlab.options import SITES, RunOptions
+from mxlab.options import RunOptions
 from mxlab.plans import presets
 from mxlab.plans.files import open_plan
+from mxlab.plans.placements import UNSET, Configuration, Placement, resolve
 from mxlab.plans.rules import Calibrated, Plan, Rule, slots
 from mxlab.plans.sizes import Sizes
-from mxlab.plans.steps import UNSET, Configuration, Step, resolve
 from mxlab.recipes.parse import parse_recipe, user_entries
 from mxlab.results import folder
 from mxlab.results.rows import BASELINE, PADDED
 from mxlab.results.schema import MIXED, NONE
+from mxlab.sites import SITES
 
 CALIBRATION_CONTEXT = 512
 MAX_CONFIGURATIONS, MAX_CELLS = 20_000, 2_000_000
-Grid = list[dict[str, str]]
+Combinations = list[dict[str, str]]
 
 
-def crossed(lists: Mapping[str, Sequence[str]]) -> Grid:
+def crossed(lists: Mapping[str, Sequence[str]]) -> Combinations:
     """Every combination of the sites' recipes. "kv" sets K and V together."""
     lists = {name: recipes for name, recipes in lists.items() if recipes}
     if "kv" in lists and {"k", "v"} & set(lists):
@@ -61,7 +62,7 @@ def label_of(recipes: Mapping[str, str]) -> str:
     return " ".join(f"{site}={recipe}" for site, recipe in own.items()) or BASELINE
 
 
-class Bench:
+class Experiment:
     def __init__(
         self,
         options: RunOptions,
@@ -105,15 +106,15 @@ class Bench:
         )
 
     def calibration_name(self) -> str:
-        """How steps refer to the run's own calibration text. From now on it counts among the settings."""
-        self._calibration = self._calibration or self.quantizers.add(Calibrated(self.calibration_chunks, {}))
+        """How placements refer to the run's own calibration text. From now on it counts among the settings."""
+        self._calibration = self._calibration or self.quantizers.fitter.add(Calibrated(self.calibration_chunks, {}))
         return self._calibration
 
-    def steps(self, plan: Plan) -> tuple[Step, ...]:
+    def placements(self, plan: Plan) -> tuple[Placement, ...]:
         seed = plan.seed if self.options.seed is None and plan.seed is not None else self.seed
-        steps = resolve(self.architecture, plan, seed)
-        if not any(step.calibration == UNSET for step in steps):
-            return steps
+        placements = resolve(self.architecture, plan, seed)
+        if not any(placed.calibration == UNSET for placed in placements):
+            return placements
         if plan.calibrated is None:
             name = self.calibration_name()
         elif text.overlaps(plan.calibrated.tokens, self.chunks).any():
@@ -121,8 +122,8 @@ class Bench:
                 f"plan {plan.name} was calibrated on part of the text that would be scored; give another text"
             )
         else:
-            name = self.quantizers.add(plan.calibrated)
-        return tuple(step._replace(calibration=name) if step.calibration else step for step in steps)
+            name = self.quantizers.fitter.add(plan.calibrated)
+        return tuple(placed._replace(calibration=name) if placed.calibration else placed for placed in placements)
 
     def uniform(self, recipes: Mapping[str, str]) -> Configuration:
         """The configuration with one recipe at each of these sites."""
@@ -133,7 +134,7 @@ class Bench:
         label = label_of(recipes)
         if tied and tied["head"] != NONE and recipes.get("head") == NONE:
             label += " head=none"
-        return self._marked(Configuration(label, tied | dict(recipes), self.steps(plan), dict(recipes)))
+        return self._marked(Configuration(label, tied | dict(recipes), self.placements(plan), dict(recipes)))
 
     def plan(self, given: str | Plan) -> Plan:
         """A plan for this model, from a file or a preset's name."""
@@ -152,7 +153,7 @@ class Bench:
         for site in {slot.site for slot in chosen}:
             texts = {chosen[slot].text if slot in chosen else NONE for slot in slots(self.architecture, site)}
             columns[site] = texts.pop() if len(texts) == 1 else MIXED
-        return self._marked(Configuration(f"plan={plan.name}", columns, self.steps(plan), {"plan": plan.name}))
+        return self._marked(Configuration(f"plan={plan.name}", columns, self.placements(plan), {"plan": plan.name}))
 
     def _marked(self, configuration: Configuration) -> Configuration:
         if self.sizes.padded_sites(configuration):
@@ -175,7 +176,7 @@ class Bench:
             "context": options.context,
             "cache_tokens": options.cache_tokens or options.context,
             "chunks": options.chunks,
-            "calibration": (options.calibration or "the bundled model-written text") * bool(self._calibration),
+            "calibration": (options.calibration or "the bundled model-written text") if self._calibration else "",
             "calibration_hash": self._calibration,
             "seed": self.seed,
             "dtype": options.dtype,

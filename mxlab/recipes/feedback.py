@@ -53,7 +53,8 @@ def compensated(fmt: Format, weight: Array, fields: Fields, tensor_scale: Array 
     geometry, (rows, width) = Geometry(fmt, weight.shape), weight.shape
     tall, wide = geometry.tile
     by_column = {
-        name: codes.reshape(*geometry.grid, -1).repeat(tall, 0)[:rows].swapaxes(0, 1) for name, codes in fields.items()
+        name: codes.reshape(*geometry.block_counts, -1).repeat(tall, 0)[:rows].swapaxes(0, 1)
+        for name, codes in fields.items()
     }
     columns = weight.T[plan.order]
 

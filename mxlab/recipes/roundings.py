@@ -1,0 +1,124 @@
+"""Roundings: how codes are chosen, where that isn't each value's nearest level."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from mxlab.errors import InputError
+from mxlab.formats import codec, exact
+from mxlab.formats.format import Blocks, Fields, Format
+from mxlab.formats.geometry import Geometry
+from mxlab.recipes import feedback, values
+from mxlab.recipes.statistics import Statistics
+from mxlab.recipes.step import Basis, Part
+
+DAMPING = 0.01
+# MR-GPTQ's scale search: shrink factors, and the power of the error.
+SHRINKS = np.linspace(1, 0.2, 100, endpoint=False, dtype=np.float32)
+ERROR_POWER = 2.4
+
+
+class Inputs(NamedTuple):
+    """What an encoder knows of a weight's input, in the weight's basis. `model` is the rounding's own."""
+
+    importance: Array | None = None
+    model: Any = None
+
+
+def damped_products(statistics: Statistics, basis: Basis) -> np.ndarray:
+    """E[x xᵀ] with a heavier diagonal: more so with few tokens a channel, where correlations are mostly chance."""
+    products = statistics.products()
+    diagonal = np.diag(products)
+    typical = np.median(diagonal) or diagonal.mean() or 1.0
+    chance = 0.5 * len(diagonal) / max(float(statistics.moments().tokens), 1)
+    damping = DAMPING * typical + 1e-5 * diagonal.mean() + chance * np.minimum(diagonal, 4 * typical)
+    return np.asarray(basis.partner_products(products + np.diag(damping)))
+
+
+@dataclass(frozen=True)
+class Rounding(Part):
+    """Chooses a format's fields and the values to round under them. Any decoder of the format reads the result."""
+
+    asks_of_engine: ClassVar[str | None] = None
+
+    def prepare(self, fmt: Format, products: np.ndarray) -> Any:
+        """What `choose` wants of the input's damped second moments, if `needs` asks for them."""
+
+    def choose(self, fmt: Format, x: Array, blocks: Blocks, model: Any, key: Array | None) -> tuple[Array, Fields]:
+        raise NotImplementedError
+
+
+def _shrunk_fields(fmt: Format, blocks: Blocks) -> Fields:
+    def consider(best: tuple[Array, Fields], shrink: Array) -> tuple[tuple[Array, Fields], None]:
+        fields = fmt.scheme.fit(fmt, blocks._replace(values=blocks.values * shrink, peak=blocks.peak * shrink))
+        misses = jnp.abs(fmt.scheme.requantize(fmt, blocks, fields) - blocks.values) / blocks.peak
+        misses = misses if blocks.padding is None else jnp.where(blocks.padding.real, misses, 0)
+        error = (misses**ERROR_POWER).sum(-1, keepdims=True)
+        wins = error < best[0]
+        return (jnp.where(wins, error, best[0]), exact.choose(wins, fields, best[1])), None
+
+    start = jnp.full_like(blocks.peak, jnp.inf), fmt.scheme.fit(fmt, blocks)
+    return fmt.spoil(blocks, jax.lax.scan(consider, start, jnp.asarray(SHRINKS))[0][1])
+
+
+@dataclass(frozen=True)
+class Gptq(Rounding):
+    """Ŵ = Q(W + (W − Ŵ) A), column by column, where E[x xᵀ] = (I + A) D (I + A)ᵀ. As in IST-DASLab/gptq.
+
+    `shrinks` is MR-GPTQ (arXiv 2509.23202): a rotation of each block, and its own search for the scales.
+
+    >>> plain, fed_back = mxlab.sweep(model, weights="q4_0,q4_0:gptq", **small)["kl"].values[1:]
+    >>> bool(fed_back < plain)
+    True
+    """
+
+    shrinks: bool = False
+    name, sites = "gptq", ("weights",)
+
+    @classmethod
+    def parse(cls, value: str | None, site: str, fmt: Format) -> Self:
+        if fmt.stochastic:
+            raise InputError("gptq rounds to nearest; leave out rounding=stochastic")
+        return cls(values.choice(cls.name, value or "plain", "plain", "mr") == "mr")
+
+    @property
+    def spelling(self) -> str:
+        return "gptq=mr" if self.shrinks else "gptq"
+
+    def implies(self, fmt: Format) -> Mapping[str, str]:
+        return {"rotate": str(fmt.tile(32)[1])} if self.shrinks else {}
+
+    def needs(self, site: str) -> set[str]:
+        return {"moments", "products"}
+
+    def prepare(self, fmt: Format, products: np.ndarray) -> feedback.Feedback:
+        return feedback.feedback(products)
+
+    def choose(self, fmt: Format, x: Array, blocks: Blocks, model: Any, key: Array | None) -> tuple[Array, Fields]:
+        fields = _shrunk_fields(fmt, blocks) if self.shrinks and not fmt.searches else codec.fit(fmt, blocks)[1]
+        return feedback.compensated(fmt, x, fields, blocks.tensor_scale, model), fields
+
+
+ROUNDINGS: tuple[type[Rounding], ...] = (Gptq,)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def encode(
+    fmt: Format, rounding: Rounding | None, x: Array, guide: codec.Guide, model: Any
+) -> tuple[codec.Encoded, Array]:
+    """The codes, and the codec's losses."""
+    blocks = codec.to_blocks(fmt, x, guide)
+    if rounding is None:
+        levels, fields = codec.fit(fmt, blocks)
+    else:
+        moved, fields = rounding.choose(fmt, x, blocks, model, guide.key)
+        blocks = blocks._replace(values=Geometry(fmt, x.shape).to_blocks(moved))
+        levels = fmt.scheme.round(fmt, blocks, fields)
+    losses = codec.losses(fmt, x.shape, blocks, fields, fmt.scheme.restore(fmt, levels, fields, blocks.tensor_scale))
+    return codec.to_encoded(fmt, levels, fields, blocks.tensor_scale), losses

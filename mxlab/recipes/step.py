@@ -1,0 +1,143 @@
+"""What a step is, and a chain of them with their tables: the basis in which a tensor is quantized."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mxlab.errors import InputError
+from mxlab.formats.format import Format
+from mxlab.recipes.statistics import Statistics
+
+# A step's calibrated arrays, as a pytree. In attention each has heads on its first axis.
+Tables = Any
+TABLE_BITS = 16
+# Steps act in this order, however they are written. A recipe has at most one that is FITTED.
+CENTRE, FITTED, OWN, ORDER, SIGNS, ROTATION = range(6)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A step or a rounding: frozen settings, named by an option of a recipe."""
+
+    name: ClassVar[str]
+    sites: ClassVar[tuple[str, ...]]
+    # None says that a stock file can hold the result. Export refuses anything else.
+    asks_of_engine: ClassVar[str | None] = "undo a change of basis that it doesn't know"
+
+    @classmethod
+    def parse(cls, value: str | None, site: str, fmt: Format) -> "Self | None":
+        """From the option's value. None leaves the part out."""
+        raise NotImplementedError
+
+    def implies(self, fmt: Format) -> Mapping[str, str | None]:
+        """Options that come with it, unless the recipe sets them."""
+        return {}
+
+    @property
+    def spelling(self) -> str:
+        """Its one canonical text, which stored keys hash."""
+        return self.name
+
+    def needs(self, site: str) -> set[str]:
+        """The kinds of statistics to gather beforehand: "moments", "products" or "gradients"."""
+        return set()
+
+    def check(self, site: str, width: int) -> str:
+        """Refuse a place that it doesn't fit. Returns a hash of what a user's function computes there."""
+        return ""
+
+
+@dataclass(frozen=True)
+class Step(Part):
+    """An invertible change of a tensor's channels. `mirrored` marks the form that its partner in a product takes."""
+
+    mirrored: bool = field(default=False, kw_only=True)
+    rank: ClassVar[int]
+    # Whether the tables are the weights', even where the step is written on activations.
+    belongs_to_weights: ClassVar[bool] = True
+
+    @property
+    def unmirrored(self) -> Self:
+        return replace(self, mirrored=False)
+
+    def beside(self, weights: Format | None, has_activations: bool) -> Self:
+        """The step in a linear layer with these quantized weights."""
+        return self
+
+    def span(self, width: int) -> int:
+        """It acts alike on each run of this many channels."""
+        return width
+
+    def blank(self, width: int) -> Tables:
+        """Tables of the right structure; None if it has none."""
+        return None
+
+    def bits(self, width: int) -> int:
+        """The stored size of one head's tables."""
+        return 0
+
+    def fit(self, statistics: Statistics, recipe_steps: tuple["Step", ...], seed: int) -> Tables:
+        return None
+
+    def enter(self, x: Array, tables: Tables, seed: int) -> Array:
+        raise NotImplementedError
+
+    def leave(self, y: Array, tables: Tables, seed: int) -> Array:
+        raise NotImplementedError
+
+    def importance(self, by_channel: Array) -> Array:
+        """A weight for each channel, as it is after the step."""
+        raise InputError(f"an array's imatrix can't follow its columns through the step {self.name}")
+
+    def mirror(self) -> Self:
+        """The partner's step, which keeps dot products. An orthogonal step is its own."""
+        return replace(self, mirrored=not self.mirrored)
+
+    def dual(self, tables: Tables) -> Tables:
+        """The mirror's tables."""
+        return tables
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _enter(steps: tuple[Step, ...], seed: int, x: Array, tables: tuple[Tables, ...]) -> Array:
+    for step, own in zip(steps, tables, strict=True):
+        x = step.enter(x, own, seed)
+    return x
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _leave(steps: tuple[Step, ...], seed: int, y: Array, tables: tuple[Tables, ...]) -> Array:
+    for step, own in zip(steps[::-1], tables[::-1], strict=True):
+        y = step.leave(y, own, seed)
+    return y
+
+
+class Basis(NamedTuple):
+    steps: tuple[Step, ...] = ()
+    tables: tuple[Tables, ...] = ()
+    seed: int = 0
+
+    @classmethod
+    def without_tables(cls, steps: tuple[Step, ...], seed: int) -> "Basis":
+        return cls(steps, (None,) * len(steps), seed)
+
+    def enter(self, x: Array) -> Array:
+        return _enter(self.steps, self.seed, x, self.tables) if self.steps else x
+
+    def leave(self, y: Array) -> Array:
+        return _leave(self.steps, self.seed, y, self.tables) if self.steps else y
+
+    def dual(self) -> "Basis":
+        """The basis that keeps dot products: Q's for K's, or an input's for its weight's."""
+        tables = tuple(step.dual(own) for step, own in zip(self.steps, self.tables, strict=True))
+        return Basis(tuple(step.mirror() for step in self.steps), tables, self.seed)
+
+    def partner_products(self, products: Any) -> Array:
+        """The second moments [..., n, n] of a partner, as it is once this tensor has entered."""
+        dual, rows = self.dual(), jnp.moveaxis(jnp.asarray(products, "float32"), -2, 0)
+        return jnp.moveaxis(dual.enter(dual.enter(rows).swapaxes(0, -1)), 0, -2)

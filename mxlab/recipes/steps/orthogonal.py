@@ -1,0 +1,119 @@
+"""Steps that need no tables, and that a partner takes as they are."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from jax import Array
+
+from mxlab.errors import InputError
+from mxlab.formats.format import Format
+from mxlab.recipes import hadamard, values
+from mxlab.recipes.step import ORDER, ROTATION, SIGNS, Step, Tables
+from mxlab.sites import ARRAY, HEAD_SITES, SITES
+
+
+class _Orthogonal(Step):
+    sites: ClassVar[tuple[str, ...]] = (*SITES, ARRAY)
+
+    def mirror(self) -> Self:
+        return self
+
+
+@dataclass(frozen=True)
+class Rotate(_Orthogonal):
+    """y = x H / √n on each run of n channels, for a Hadamard matrix H; on the whole row if `size` is None.
+
+    As in spcl/QuaRot.
+
+    >>> mxlab.fake_quantize([4.0, 0, 0, 0], "mxfp4:rotate=4").tolist()
+    [4.0, 0.0, 0.0, 0.0]
+    """
+
+    size: int | None
+    name, rank, asks_of_engine = "rotate", ROTATION, "apply a Hadamard rotation"
+
+    @classmethod
+    def parse(cls, value: str | None, site: str, fmt: Format) -> Self | None:
+        if value in ("head", "row"):
+            return cls(None)
+        size = 0 if value == "none" else values.count(cls.name, value)
+        return cls(size) if size else None
+
+    @property
+    def spelling(self) -> str:
+        return f"rotate={self.size or 'row'}"
+
+    def span(self, width: int) -> int:
+        return self.size or max(width, 1)
+
+    def check(self, site: str, width: int) -> str:
+        hadamard.check_size(self.span(width), width)
+        return ""
+
+    def enter(self, x: Array, tables: Tables, seed: int) -> Array:
+        return hadamard.rotate(x, self.span(x.shape[-1]))
+
+    def leave(self, y: Array, tables: Tables, seed: int) -> Array:
+        return hadamard.rotate(y, self.span(y.shape[-1]), inverse=True)
+
+    def importance(self, by_channel: Array) -> Array:
+        # Every rotated channel is an equal mix of its run's.
+        size = self.span(len(by_channel))
+        return by_channel.reshape(-1, size).mean(-1).repeat(size)
+
+
+class Signs(_Orthogonal):
+    """y = x ⊙ s for seeded random signs s, which makes the rotation after it a random one. As in spcl/QuaRot.
+
+    >>> mxlab.quantize([1.0, 2], "q8_0:rotate=2:signs", seed=1).seed
+    1
+    """
+
+    name, rank, asks_of_engine = "signs", SIGNS, "flip channels by seeded signs"
+
+    @classmethod
+    def parse(cls, value: str | None, site: str, fmt: Format) -> Self:
+        values.flag(cls.name, value)
+        return cls()
+
+    def enter(self, x: Array, tables: Tables, seed: int) -> Array:
+        return x * hadamard.random_signs(seed, x.shape[-1])
+
+    def leave(self, y: Array, tables: Tables, seed: int) -> Array:
+        return self.enter(y, tables, seed)
+
+    def importance(self, by_channel: Array) -> Array:
+        return by_channel
+
+
+def _transposed(x: Array, rows: int) -> Array:
+    return x.reshape(*x.shape[:-1], rows, x.shape[-1] // rows).swapaxes(-1, -2).reshape(x.shape)
+
+
+class Interleave(_Orthogonal):
+    """Puts RoPE's pairs i and i + n/2 side by side, as llama.cpp's converter does for Llama. It leaves V alone.
+
+    >>> mxlab.quantize([1.0, 2, 3, 4], "mxfp4:block=4:order=interleaved").codes.tolist()
+    [2, 5, 4, 6]
+    """
+
+    name, rank, sites, asks_of_engine = "order", ORDER, (*HEAD_SITES, ARRAY), "interleave K's channels"
+
+    @classmethod
+    def parse(cls, value: str | None, site: str, fmt: Format) -> Self | None:
+        order = values.choice(cls.name, value, "interleaved", "halves")
+        return cls() if order == "interleaved" and site != "v" else None
+
+    def check(self, site: str, width: int) -> str:
+        if width % 2:
+            raise InputError(f"order=interleaved needs an even width, not {width}")
+        return ""
+
+    def enter(self, x: Array, tables: Tables, seed: int) -> Array:
+        return _transposed(x, 2)
+
+    def leave(self, y: Array, tables: Tables, seed: int) -> Array:
+        return _transposed(y, max(y.shape[-1] // 2, 1))
+
+    def importance(self, by_channel: Array) -> Array:
+        return _transposed(by_channel, 2)
