@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from mxlab.recipes.arrays import from_bytes as from_bytes
     from mxlab.recipes.arrays import hadamard as hadamard
     from mxlab.recipes.arrays import quantize as quantize
-    from mxlab.recipes.parse import define_format as define_format
+    from mxlab.recipes.definitions import define_format as define_format
+    from mxlab.recipes.definitions import define_rounding as define_rounding
+    from mxlab.recipes.definitions import define_step as define_step
     from mxlab.results.display import summary as summary
     from mxlab.results.display import table as table
     from mxlab.results.folder import open_results as open_results
@@ -38,7 +40,7 @@ _HOMES = {
     "formats.listing": ["format_table"],
     "formats.theory": ["crossover"],
     "recipes.arrays": ["Packed", "dequantize", "fake_quantize", "from_bytes", "hadamard", "quantize"],
-    "recipes.parse": ["define_format"],
+    "recipes.definitions": ["define_format", "define_rounding", "define_step"],
     "results.display": ["summary", "table"],
     "plans.files": ["open_plan"],
     "results.folder": ["open_results"],

@@ -25,6 +25,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 _TYPES: dict[str, Any] = {
     "words": list[str],
     "paths": list[str],
+    "wholes": list[str],
     "whole": int,
     "number": float,
     "flag": bool,
@@ -40,7 +41,8 @@ def _with_options(kind: type[options.ModelOptions]) -> Callable[[Callable[..., N
         parameters = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
         for part in sorted(dataclasses.fields(kind), key=lambda part: hasattr(options.RunOptions, part.name)):
             if part.metadata["kind"] != "object":
-                default = f"  [default: {part.default}]" if part.default else ""
+                shown = part.default[0] if part.default and isinstance(part.default, tuple) else part.default
+                default = f"  [default: {shown}]" if shown else ""
                 name = part.name.replace("_", "-")
                 forms = f"--{name}/--no-{name}" if part.metadata["kind"] == "switch" else f"--{name}"
                 flag = typer.Option(forms, help=part.metadata["help"] + default, show_default=False)
@@ -68,31 +70,31 @@ def about(
     """What low-bit formats cost a language model's weights and K/V cache."""
 
 
-def _with_default_out(parsed: Any, verb: str) -> Any:
+def _with_default_out(parsed: Any, verb: str, *models: str) -> Any:
     if parsed.out:
         return parsed
-    name = re.sub(r"[^\w.-]", "_", Path(parsed.model).name)[:60]
+    name = re.sub(r"[^\w.-]", "_", "_and_".join(Path(model).name for model in models))[:60]
     return dataclasses.replace(
         parsed, out=f"runs/{name}-{hashlib.sha256(parsed.command(verb).encode()).hexdigest()[:6]}"
     )
 
 
 def _show(results: Any, out: str | Path | None) -> None:
-    from mxlab.results import display
+    from mxlab.results import display, runs
 
     table = display.summary(results)
     shown = table.head(SHOWN_ROWS) if out else table
     print(display.as_text(shown))
     if len(table) > len(shown):
         print(f"… and {len(table) - len(shown)} more rows")
-    if "proxy_spearman" in results:
-        ranks = results["proxy_spearman"].to_series().dropna()
-        print(
-            "\nSpearman with measured KL:",
-            ", ".join(f"{name} {value:.3f}" for name, value in ranks.items()) or "too few rows",
-        )
-    if "noise_floor_kl" in results.attrs:
-        print(f"\nNoise floor of {results.attrs['dtype']}: KL {display.figure(results.attrs['noise_floor_kl'])}")
+    for run in runs.split(results):
+        of_run = f" ({run})" if run.keys else ""
+        if "proxy_spearman" in run.results:
+            ranks = run.results["proxy_spearman"].to_series().dropna()
+            listed = ", ".join(f"{name} {value:.3f}" for name, value in ranks.items())
+            print(f"\nSpearman with measured KL{of_run}:", listed or "too few rows")
+        if (floor := run.results.attrs.get("noise_floor_kl")) is not None:
+            print(f"\nNoise floor of {results.attrs['dtype']}{of_run}: KL {display.figure(float(floor))}")
     for text in filter(None, map(results.attrs.get, ("notes", "needs"))):
         print(f"\n{text}")
     if out:
@@ -108,7 +110,8 @@ def sweep(
         raise InputError(
             f"{file} is not a .toml sweep file; separate recipes with commas, and put a model after --model"
         )
-    parsed = _with_default_out(options.SweepOptions.parse(options.with_file(file, given)), "sweep")
+    parsed = options.SweepOptions.parse(options.with_file(file, given))
+    parsed = _with_default_out(parsed, "sweep", *parsed.model)
     from mxlab.tasks import sweep as task
 
     _show(task.run(parsed), parsed.out)
@@ -117,7 +120,8 @@ def sweep(
 @_with_options(options.OptimizeOptions)
 def optimize(**given: Any) -> None:
     """Find the best plan for a budget, then measure it."""
-    parsed = _with_default_out(options.OptimizeOptions.parse(given), "optimize")
+    parsed = options.OptimizeOptions.parse(given)
+    parsed = _with_default_out(parsed, "optimize", parsed.model)
     from mxlab.tasks import optimize as task
 
     _show(task.run(parsed), parsed.out)
@@ -169,6 +173,23 @@ def formats() -> None:
     """List the built-in formats."""
     with bundled("data/formats.csv").open(encoding="utf-8") as file:
         print(aligned(line[:-1] for line in csv.reader(file)))
+
+
+@app.command()
+def rules(
+    preset: Annotated[str | None, typer.Argument(help="Left out, the presets are listed.")] = None,
+    model: Annotated[str, typer.Option(help="The model that the rules are for.")] = options.DEFAULT_MODEL,
+) -> None:
+    """Print a preset's rules, as a plan file to edit."""
+    from mxlab.models.model import open_architecture
+    from mxlab.plans import presets
+    from mxlab.plans.files import plan_text
+
+    if preset is None:
+        print("\n".join(presets.PRESETS))
+    else:
+        name = presets.known(preset)
+        print(plan_text({}, presets.preset(name, open_architecture(model)).rules).strip())
 
 
 @app.command()

@@ -17,13 +17,13 @@ from mxlab.sites import SITE
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 METHODS = ("measure", "predict", "both", "frontier")
 MAX_SEED = 2**31 - 1
-DEFINE_HELP = "Formats of your own: a .toml file of [formats.NAME] tables, or a .py script to run."
+DEFINE_HELP = "Your own formats, steps and roundings: a .py script to run, or a .toml file of [formats.NAME] tables."
 Words = tuple[str, ...]
 
 
 def option(kind: str, default: Any, help: str, **limits: Any) -> Any:
-    """`kind` is text, path, words (split at commas), paths, whole, number, flag, switch (a flag with a --no- form),
-    layers, address or object (Python and files only).
+    """`kind` is text, path, words (split at commas), paths, whole, wholes, number, flag, switch (a flag with a --no-
+    form), layers, address or object (Python and files only).
     """
     return field(default=default, metadata={"kind": kind, "help": help, **limits})
 
@@ -52,6 +52,9 @@ def checked(
         return tuple(dict.fromkeys(filter(None, words)))
     if kind == "paths":
         return tuple(item if hasattr(item, "rules") else _text(name, item) for item in _several(value))
+    if kind == "wholes":
+        items = (word for item in _several(value) for word in (item.split(",") if isinstance(item, str) else [item]))
+        return tuple(dict.fromkeys(checked(name, item, "whole", least=least, most=most) for item in items))
     if kind in ("whole", "number"):
         value = float(value) if isinstance(value, str) and re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", value) else value
         if isinstance(value, bool) or not isinstance(value, SupportsFloat) or not math.isfinite(value):
@@ -103,7 +106,9 @@ class ModelOptions:
                 or part.name in ("quiet", "scheduler")
             ):
                 continue
-            for item in value if kind == "paths" else [",".join(value) if kind == "words" else value]:
+            for item in (
+                value if kind == "paths" else [",".join(map(str, value)) if kind in ("words", "wholes") else value]
+            ):
                 if kind in ("flag", "switch"):
                     words.append(flag if value else flag.replace("--", "--no-"))
                 else:
@@ -143,11 +148,33 @@ SiteOptions: Any = dataclasses.make_dataclass(
 
 @dataclass(frozen=True)
 class SweepOptions(SiteOptions, RunOptions):
+    model: Any = option(
+        "paths", (DEFAULT_MODEL,), "A hub id, a folder of safetensors, or a GGUF file. May be repeated."
+    )
+    seed: Any = option(
+        "wholes",
+        (),
+        "For random signs, stochastic rounding and predictions, separated by commas. By default, a plan's own or 0.",
+        most=MAX_SEED,
+    )
     kv: Words = _recipes("keys and values alike")
+    base: Any = option("paths", (), "A plan, preset or quantized checkpoint that the sites are crossed on top of.")
     plan: tuple[Any, ...] = option("paths", (), "A plan file or a preset's name. May be repeated.")
     against: Words = option("paths", (), "A quantized checkpoint of the same model to score. May be repeated.")
     method: str = option("text", "measure", "measure, predict, both or frontier.", choices=METHODS)
     scheduler: Any = option("address", None, "The address of a dask.distributed scheduler to measure on.")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        options: Self = super().parse(given)
+        if not options.model or len(options.base) > 1:
+            raise InputError("a sweep takes at least one model, and at most one base")
+        return options
+
+    def runs(self) -> list[Self]:
+        """The options with one model and one seed, or None, in place of each list."""
+        models = dict.fromkeys(_text("model", model) for model in self.model)
+        return [dataclasses.replace(self, model=model, seed=seed) for model in models for seed in self.seed or [None]]
 
 
 @dataclass(frozen=True)
@@ -222,9 +249,9 @@ def definitions_in(path: Path) -> dict[str, Any]:
     return formats
 
 
-def with_file(first: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
+def with_file(first: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """The options given, over those of a sweep file if `first` names one; otherwise `first` is the model."""
-    if first is None or not os.fspath(first).lower().endswith(".toml"):
+    if not (isinstance(first, str | os.PathLike) and os.fspath(first).lower().endswith(".toml")):
         return dict(given) if first is None else {"model": first, **given}
     stored = from_file(Path(first).expanduser())
     given = {name: value for name, value in given.items() if value is not None}

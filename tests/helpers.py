@@ -104,3 +104,8 @@ def rewritten(source, target, **changes):
     ):
         write()
     return target
+
+
+def in_layer(configuration, layer):
+    """A layer's placements by site and name."""
+    return {(placed.site, placed.name): placed for placed in configuration.by_layer[layer]}

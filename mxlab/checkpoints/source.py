@@ -45,14 +45,21 @@ def from_hub(name: str, download: Callable[..., Any], *arguments: Any, **options
         ) from None
 
 
-def locate(model: str, check_settings: Callable[[Path], object]) -> Path:
-    """The model's folder or file. `check_settings` may refuse a hub model before its weights download."""
+def locate_settings(model: str) -> Path:
+    """The model's folder or file. A hub model's weights needn't be there yet."""
     path = Path(model).expanduser()
     if model and path.exists():
         return path
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model) or model.endswith(".gguf"):
         raise InputError(f"there is no file or folder {model!r}")
-    folder = from_hub(model, huggingface_hub.snapshot_download, allow_patterns=SETTINGS_FILES, tqdm_class=NoBar)
+    return from_hub(model, huggingface_hub.snapshot_download, allow_patterns=SETTINGS_FILES, tqdm_class=NoBar)
+
+
+def locate(model: str, check_settings: Callable[[Path], object]) -> Path:
+    """The model's folder or file. `check_settings` may refuse a hub model before its weights download."""
+    folder = locate_settings(model)
+    if folder == Path(model).expanduser():
+        return folder
     check_settings(folder)
     missing = [name for name in safetensors_files.shard_names(folder) if not (folder / name).exists()]
     if missing:

@@ -1,7 +1,7 @@
 """Statistics of the unquantized model on calibration text: gathered once, stored by layer, shared by recipes."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -13,9 +13,10 @@ from mxlab.engine import trace
 from mxlab.engine.setup import Setup
 from mxlab.errors import InputError
 from mxlab.models import decoder
-from mxlab.plans.rules import OUTSIDE, Slot, input_of, width_at
-from mxlab.recipes.statistics import Moments, Statistics
-from mxlab.sites import HEAD_SITES
+from mxlab.models.architecture import EMBEDDING
+from mxlab.plans.slots import OUTSIDE, Slot, heads_at, place_name, tensor_at, width_at
+from mxlab.recipes.statistics import Moments, RowStatistics, Statistics
+from mxlab.sites import HEAD_SITES, TOKEN_SITES
 from mxlab.text import token_hash
 
 # A chunk's first tokens are attention sinks, unlike the rest of a cache.
@@ -156,37 +157,47 @@ class SiteStatistics(Statistics):
     """For the tables of one slot. An expert that saw no calibration token counts as having white input."""
 
     def __init__(self, calibration: Calibration, slot: Slot, before_rope: bool = False) -> None:
-        self.calibration, self.model, self.site, self.layer = (
-            calibration,
-            calibration.setup.model,
-            slot.site,
-            slot.layer,
-        )
-        name = decoder.BEFORE_ROPE if before_rope else input_of(self.model.architecture, slot)
-        self.name, self.width = decoder.tensor_name(slot.site, name), width_at(self.model.architecture, slot)
-        self.place = self.name if slot.layer == OUTSIDE else f"layers.{slot.layer}.{self.name}"
+        self.calibration, self.model, self.site = calibration, calibration.setup.model, slot.site
+        self.index, self.layer = slot.layer, None if slot.layer == OUTSIDE else slot.layer
+        architecture = self.model.architecture
+        self.name, self.place = tensor_at(architecture, slot, before_rope), place_name(architecture, slot, before_rope)
+        self.width, self.heads = width_at(architecture, slot), heads_at(architecture, slot.whole)
 
     def weights(self) -> list[Array]:
-        names = self.model.architecture.linears(self.layer)[self.name]
-        return [self.model.load(f"layers.{self.layer}.{name}.weight") for name in names]
+        names = self.model.architecture.linears(self.index)[self.name]
+        return [self.model.load(f"layers.{self.index}.{name}.weight") for name in names]
+
+    def _vocabulary(self) -> Iterator[Array]:
+        name = EMBEDDING if self.site == "embedding" else self.model.head_name
+        return (self.model.load_rows(name, *span) for span in decoder.vocabulary_slices(self.model))
+
+    def of_the_tensor(self) -> Statistics:
+        if self.site in TOKEN_SITES:
+            return self
+        return RowStatistics(self.weights if self.site == "weights" else self._vocabulary, self.width)
+
+    def hessian(self) -> np.ndarray:
+        if self.site in HEAD_SITES:
+            return self.gradient_products()
+        return self.products() if self.site == "weights" else RowStatistics(self.weights, self.width).products()
 
     def moments(self) -> Moments:
         names = (f"{self.name}/{name}" for name in ("count", "totals", "peak", "usual peak"))
         white = [np.array(1.0), np.ones((3, self.width)), np.ones(self.width), np.ones(self.width)]
-        count, totals, peak, usual_peak = self.calibration.read("moments", self.layer, *names) or white
+        count, totals, peak, usual_peak = self.calibration.read("moments", self.index, *names) or white
         return Moments(count, totals[0] / count, totals[1] / count, totals[2] / count, peak, usual_peak)
 
     def products(self) -> np.ndarray:
-        found = self.calibration.read("moments" if self.site in HEAD_SITES else "products", self.layer, self.name)
+        found = self.calibration.read("moments" if self.site in HEAD_SITES else "products", self.index, self.name)
         return found[0] / found[0].dtype.type(self.moments().tokens) if found else np.eye(self.width, dtype=np.float32)
 
     def gradient_products(self) -> np.ndarray:
-        return self.calibration.read("gradients", self.layer, self.name)[0]
+        return self.calibration.read("gradients", self.index, self.name)[0]
 
     def extremes(self) -> np.ndarray:
         if ".experts." not in self.name:
-            return self.calibration.read("extremes", self.layer, self.name)[0]
+            return self.calibration.read("extremes", self.index, self.name)[0]
         # Few tokens reach any one expert, so a layer's experts share a range.
-        groups = self.model.architecture.linears(self.layer)
+        groups = self.model.architecture.linears(self.index)
         peers = [name for name in groups if ".experts." in name and name.endswith(self.name.rpartition(".")[2])]
-        return np.concatenate([rows[0] for n in peers if (rows := self.calibration.read("extremes", self.layer, n))])
+        return np.concatenate([rows[0] for n in peers if (rows := self.calibration.read("extremes", self.index, n))])

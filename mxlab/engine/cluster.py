@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from mxlab.engine.fitting import Fitter
 from mxlab.engine.measure import Job, Measurer
 from mxlab.engine.quantizers import Quantizers
 from mxlab.engine.setup import Setup, find_devices
@@ -43,13 +44,15 @@ def _opened(checkpoint: Checkpoint) -> Model:
 
 @functools.lru_cache(maxsize=1)
 def _measurer(checkpoint: Checkpoint, device: str | None, dtype: str) -> Measurer:
-    return Measurer(Quantizers(Setup(_opened(checkpoint), devices=find_devices(device), dtype=dtype, quiet=True)))
+    setup = Setup(_opened(checkpoint), devices=find_devices(device), dtype=dtype, quiet=True)
+    return Measurer(Quantizers(Fitter(setup)))
 
 
 @dataclass
 class _Order:
     settings: tuple[Checkpoint, str | None, str]
     calibrations: list[Calibrated]
+    own_tables: dict[Any, Any]
 
     def device_kind(self) -> str:
         return str(find_devices(self.settings[1])[0].device_kind)
@@ -59,6 +62,7 @@ class _Order:
             measurer = _measurer(*self.settings)
             for calibrated in self.calibrations:
                 measurer.quantizers.fitter.add(calibrated)
+            measurer.quantizers.fitter.own_tables |= self.own_tables
             own = [
                 replace(c, checkpoint=other and _opened(other))
                 for c, other in zip(job.configurations, checkpoints, strict=True)
@@ -95,7 +99,7 @@ class Cluster:
 
     def __init__(self, client: Any, setup: Setup, device: str | None) -> None:
         self.client, self.settings = client, (Checkpoint.of(setup.model), device, setup.dtype)
-        self.device_kind = client.submit(_Order(self.settings, []).device_kind, pure=False).result()
+        self.device_kind = client.submit(_Order(self.settings, [], {}).device_kind, pure=False).result()
 
     def run(
         self, measurer: Measurer, jobs: Sequence[Job], advance: Callable[[int], Any]
@@ -103,9 +107,9 @@ class Cluster:
         import distributed
 
         # As a task, and not scattered data, the order survives the loss of any worker.
-        shared = self.client.submit(
-            functools.partial(_Order, self.settings, measurer.quantizers.fitter.calibrated), pure=False
-        )
+        fitter = measurer.quantizers.fitter
+        order = functools.partial(_Order, self.settings, fitter.calibrated, fitter.own_tables)
+        shared = self.client.submit(order, pure=False)
         futures = {}
         for number, job in enumerate(jobs):
             checkpoints = [Checkpoint.of(c.checkpoint) if c.checkpoint else None for c in job.configurations]

@@ -1,7 +1,8 @@
 """From placements to quantizers: their tables, fitted on calibration text or taken from a saved plan."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,9 +15,11 @@ from mxlab.engine.setup import Setup
 from mxlab.formats import codec
 from mxlab.models.model import Resident
 from mxlab.plans import version_1
-from mxlab.plans.placements import Placement
-from mxlab.plans.rules import Calibrated, Slot, heads_at, input_of, width_at
+from mxlab.plans.placements import Configuration, Placement
+from mxlab.plans.rules import Calibrated, hash_of
+from mxlab.plans.slots import OUTSIDE, Slot, input_of, width_at
 from mxlab.recipes.quantizer import Quantizer
+from mxlab.recipes.roundings import damped
 from mxlab.recipes.statistics import diagonal, floored
 from mxlab.recipes.step import Basis, Step, Tables
 from mxlab.recipes.steps.gains import stored
@@ -26,38 +29,46 @@ from mxlab.text import token_hash
 TABLE_BYTES = 2**29
 # A tensor scale leaves room for values this much larger than calibration saw.
 HEADROOM = 2.0
-# The steps' tables, and the importance and tensor peak of what flows.
+# The steps' tables, and the importance, tensor peak and hessian of what flows.
 Fitted = tuple[tuple[Tables, ...], dict[str, Any]]
 
 
 def _leaf_names(fitted: Fitted) -> list[str]:
-    """A built-in step's tables go by their own names, and no two of a recipe's share one."""
+    """Tables go by their own names, and no two of a recipe's share one."""
     return [
         jax.tree_util.keystr(path[2:] or path[1:], simple=True, separator=".")
         for path, _ in jax.tree.leaves_with_path(fitted)
     ]
 
 
+def _is_fitted_by_a_user(step: Step, site: str) -> bool:
+    return bool(step.identity and step.needs(site))
+
+
 class Fitter:
+    """`own_tables` has what users' `fit` functions gave. Those are called once: they may draw lots, or read a file."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup, self.architecture = setup, setup.model.architecture
         self.calibrated: list[Calibrated] = []
+        self.own_tables: dict[tuple[Any, ...], Tables] = {}
         self._calibrations: dict[str, Calibration] = {}
-        self._saved: dict[str, np.ndarray] = {}
+        self._saved: dict[str, Mapping[str, np.ndarray]] = {"": {}}
         self._tables = Resident(TABLE_BYTES)
+        self._hashes: dict[Placement, str] = {}
 
     def add(self, calibrated: Calibrated) -> str:
         """Make a calibration text known. Returns the name by which placements refer to it."""
         name = token_hash(calibrated.tokens)
-        if name not in self._calibrations or not calibrated.tables.keys() <= self._saved.keys():
+        if name not in self._calibrations or calibrated.tables_hash not in self._saved:
             self.calibrated.append(calibrated)
         self._calibrations.setdefault(name, Calibration(self.setup, calibrated.tokens))
-        self._saved |= calibrated.tables
+        self._saved[calibrated.tables_hash] = calibrated.tables
         return name
 
     def _saved_under(self, placed: Placement) -> str | None:
-        keys = (placed.key, version_1.key(placed)) if self._saved and not placed.traces else (placed.key,)
-        return next((key for key in keys if f"{key}/saved" in self._saved), None)
+        keys = (placed.key, version_1.key(placed)) if placed.saved and not placed.recipe.identities else (placed.key,)
+        return next((key for key in keys if f"{key}/saved" in self._saved[placed.saved]), None)
 
     def calibrate(self, placements: Iterable[Placement]) -> None:
         """Gather what they will read, in as few passes as possible. A plan saves no weight's second moments."""
@@ -66,53 +77,96 @@ class Fitter:
         for name, calibration in self._calibrations.items():
             calibration.gather({kind for own, site, recipe in wanted if own == name for kind in recipe.needs(site)})
 
-    def statistics(self, placed: Placement, of_partner: bool = False) -> SiteStatistics:
-        slot, before_rope = placed.slot, placed.recipe.layout.before_rope
-        if of_partner and SITE[slot.site].scope == "attention":
+    def calibrate_for_keys(self, placements: Iterable[Placement]) -> None:
+        self.calibrate(placed for placed in placements if placed.recipe.identities)
+
+    def _hash(self, placed: Placement) -> str:
+        steps = [] if self._saved_under(placed) else placed.recipe.steps
+        own = (self.step_tables(placed, step) for step in steps if _is_fitted_by_a_user(step, placed.site))
+        return placed.saved + "".join(map(hash_of, own))
+
+    def table_hashes(self, placements: Iterable[Placement]) -> list[str]:
+        """What a stored key needs beyond theirs: tables from a plan or from a user's `fit` don't follow from those."""
+        marked = [placed for placed in placements if placed.saved or placed.recipe.identities]
+        self._hashes |= {placed: self._hash(placed) for placed in marked if placed not in self._hashes}
+        return [f"{placed.key} {self._hashes[placed]}" for placed in marked]
+
+    def key_of(self, configuration: Configuration) -> tuple[Any, ...]:
+        return (*configuration.key, *sorted(self.table_hashes(configuration.placements)))
+
+    def statistics(self, placed: Placement) -> SiteStatistics:
+        return SiteStatistics(self._calibrations[placed.calibration], placed.slot, placed.recipe.layout.before_rope)
+
+    def owner(self, placed: Placement, step: Step) -> Placement:
+        """The whole tensor that a step is fitted to, with the steps as that takes them. A mirror's is its partner."""
+        slot, steps = placed.slot.whole, placed.recipe.steps
+        if step.mirrored and SITE[slot.site].scope == "attention":
             slot = Slot(self.architecture.cache_layer(slot.layer), SITE[slot.site].partner)
-        elif of_partner:
+            steps = tuple(own.unmirrored for own in steps if own.mirrored)
+        elif step.mirrored:
             group = input_of(self.architecture, slot)
             first = next(iter(self.architecture.linears(slot.layer)[group]))
             slot = (
                 Slot(slot.layer, "activations", group) if slot.site == "weights" else Slot(slot.layer, "weights", first)
             )
-        return SiteStatistics(self._calibrations[placed.calibration], slot, before_rope)
+            steps = tuple(own.mirror() for own in steps)
+        elif slot.site == "head" and self.architecture.tied:
+            slot = Slot(OUTSIDE, "embedding")
+        return placed._replace(slot=slot, recipe=replace(placed.recipe, steps=steps))
+
+    def owners_tables(self, owner: Placement, step: Step) -> Tables:
+        statistics, steps = self.statistics(owner), owner.recipe.steps
+        earlier = steps[: steps.index(step)]
+        key = statistics.site, statistics.place, step, owner.seed, owner.calibration
+
+        def fit() -> Tables:
+            basis = Basis(earlier, tuple(self.step_tables(owner, own) for own in earlier), owner.seed)
+            return step.fit(statistics, steps, basis)
+
+        if not step.identity:
+            return self._tables.get((key, steps), fit)
+        if (key, earlier) not in self.own_tables:
+            self.own_tables[key, earlier] = jax.device_get(fit())
+        return self.own_tables[key, earlier]
 
     def step_tables(self, placed: Placement, step: Step) -> Tables:
-        """They are fitted once, for the tensor whose step it is; a mirror takes their dual."""
         if not step.needs(placed.site):
             return None
-        statistics, written = self.statistics(placed, step.mirrored), step.unmirrored
-        steps = tuple(own.unmirrored for own in placed.recipe.steps)
-        key = statistics.site, statistics.place, written, steps, placed.seed, placed.calibration
-        tables = self._tables.get(key, lambda: written.fit(statistics, steps, placed.seed))
-        return self.as_placed(placed, step, tables)
+        return self.as_placed(placed, step, self.owners_tables(self.owner(placed, step), step.unmirrored))
 
     def as_placed(self, placed: Placement, step: Step, tables: Tables) -> Tables:
-        if not step.mirrored:
-            return tables
-        if SITE[placed.site].scope != "attention":
-            return step.dual(tables)
-        times = heads_at(self.architecture, placed.slot) // self.architecture.attention(placed.layer).kv_heads
-        return jax.tree.map(lambda table: jnp.repeat(table, times, 0), step.dual(tables))
+        """From the owner's. A mirror takes their dual, once for each of its heads."""
+        if step.mirrored:
+            tables = step.dual(tables)
+        if step.mirrored and SITE[placed.site].scope == "attention":
+            attention = self.architecture.attention(placed.layer)
+            tables = jax.tree.map(lambda table: jnp.repeat(table, attention.heads // attention.kv_heads, 0), tables)
+        return jax.tree.map(lambda table: placed.slot.take(table, 0), tables)
+
+    def _hints(self, placed: Placement, basis: Basis) -> dict[str, Any]:
+        """For K, V, Q or an input."""
+        recipe, statistics, hints, take = placed.recipe, self.statistics(placed), dict[str, Any](), placed.slot.take
+        if recipe.imatrix:
+            importance = floored(diagonal(np.asarray(basis.partner_products(take(statistics.hessian(), 0)))))
+            hints["importance"] = stored(importance / importance.mean(-1, keepdims=True))
+        if recipe.format.tensor_scale:
+            peak = np.abs(basis.enter(jnp.asarray(take(statistics.extremes(), 1)))).max(initial=0)
+            hints["tensor_peak"] = np.float32(HEADROOM * peak)
+        if recipe.rounding and recipe.rounding.needs(placed.site):
+            hessian = basis.partner_products(damped(take(statistics.hessian(), 0)))
+            hints["hessian"] = recipe.rounding.prepare(recipe.format, hessian)
+        return hints
 
     def _fit(self, placed: Placement) -> Fitted:
-        recipe, hints = placed.recipe, dict[str, Any]()
-        basis = Basis(recipe.steps, tuple(self.step_tables(placed, step) for step in recipe.steps), placed.seed)
-        if placed.site in TOKEN_SITES and recipe.imatrix:
-            importance = floored(
-                diagonal(np.asarray(basis.partner_products(self.statistics(placed).gradient_products())))
-            )
-            hints["importance"] = stored(importance / importance.mean(-1, keepdims=True))
-        if placed.site in TOKEN_SITES and recipe.format.tensor_scale:
-            peak = np.abs(basis.enter(jnp.asarray(self.statistics(placed).extremes()))).max(initial=0)
-            hints["tensor_peak"] = np.float32(HEADROOM * peak)
-        return basis.tables, hints
+        steps = placed.recipe.steps
+        basis = Basis(steps, tuple(self.step_tables(placed, step) for step in steps), placed.seed)
+        return basis.tables, self._hints(placed, basis) if placed.site in TOKEN_SITES else {}
 
     def _load(self, placed: Placement, key: str) -> Fitted:
-        hints = {name: 0 for name in ("importance", "tensor_peak") if f"{key}/{name}" in self._saved}
+        saved = self._saved[placed.saved]
+        hints = {name: 0 for name in ("importance", "tensor_peak", "hessian") if f"{key}/{name}" in saved}
         blank = tuple(step.blank(width_at(self.architecture, placed.slot)) for step in placed.recipe.steps), hints
-        return jax.tree.unflatten(jax.tree.structure(blank), [self._saved[f"{key}/{n}"] for n in _leaf_names(blank)])
+        return jax.tree.unflatten(jax.tree.structure(blank), [saved[f"{key}/{n}"] for n in _leaf_names(blank)])
 
     def _fitted(self, placed: Placement) -> Fitted:
         def make() -> Fitted:
@@ -137,12 +191,12 @@ class Fitter:
         if importance is not None and recipe.layout.along_tokens:
             importance = importance[..., None]
         guide = codec.Guide(hints.get("tensor_peak"), importance, _noise_key(placed, first))
-        return Quantizer(recipe, Basis(recipe.steps, tables, placed.seed), guide)
+        return Quantizer(recipe, Basis(recipe.steps, tables, placed.seed), guide, hints.get("hessian"))
 
 
 def _noise_key(placed: Placement, first: int) -> Array | None:
-    if not placed.recipe.format.stochastic:
+    if not placed.recipe.is_random:
         return None
     # A tied table is one tensor, so both of its uses draw the same noise.
-    place = placed.layer, "embedding" if placed.site == "head" else placed.site, placed.name
+    place = placed.layer, "embedding" if placed.site == "head" else placed.site, placed.name, *placed.slot.heads
     return jax.random.fold_in(jax.random.key(placed.seed), zlib.crc32(f"{place} {first}".encode()))

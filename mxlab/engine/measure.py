@@ -17,7 +17,7 @@ from mxlab.models import decoder
 from mxlab.models.decoder import State
 from mxlab.models.model import RESIDENT_BYTES, Resident
 from mxlab.plans.placements import BASELINE, Configuration
-from mxlab.plans.rules import OUTSIDE
+from mxlab.plans.slots import OUTSIDE
 from mxlab.sites import SITES, WEIGHT_SITES
 from mxlab.text import token_hash
 
@@ -40,7 +40,7 @@ def _stage(configuration: Configuration, layer: int) -> tuple[Any, ...]:
     """All that a configuration does in a layer, or before the first one."""
     if layer == OUTSIDE:
         return configuration.checkpoint, configuration.float32, configuration.outside("embedding")
-    return (frozenset(configuration.by_layer.get(layer, {}).values()),)
+    return (frozenset(configuration.by_layer.get(layer, ())),)
 
 
 def _departure(configuration: Configuration, layers: int) -> int:
@@ -73,9 +73,8 @@ class Measurer:
         self._departures: set[int] = set()
 
     def key(self, configuration: Configuration, first_chunk: int, chunks: np.ndarray) -> str:
-        return self.setup.key(
-            "measured", self.device_kind, configuration.key, first_chunk, token_hash(chunks), chunks.shape
-        )
+        own = self.quantizers.fitter.key_of(configuration)
+        return self.setup.key("measured", self.device_kind, own, first_chunk, token_hash(chunks), chunks.shape)
 
     def jobs(self, configurations: Sequence[Configuration], chunks: np.ndarray) -> list[Job]:
         """The work that the store doesn't hold yet."""
@@ -212,6 +211,7 @@ class Measurer:
 
         `runner(self, jobs, advance)` may do the jobs elsewhere, and gives their results in any order.
         """
+        self.quantizers.fitter.calibrate_for_keys(placed for c in configurations for placed in c.placements)
         jobs = self.jobs(configurations, chunks)
         if runner is None:
             self.quantizers.fitter.calibrate(

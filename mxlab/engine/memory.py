@@ -13,7 +13,7 @@ from mxlab.models.decoder import VOCABULARY_SLICE
 from mxlab.models.model import RESIDENT_BYTES
 from mxlab.plans import sizes
 from mxlab.plans.placements import Placement
-from mxlab.plans.rules import heads_at, slots, width_at
+from mxlab.plans.slots import heads_at, slots, width_at
 from mxlab.sites import TOKEN_SITES
 
 GB = 1e9

@@ -75,18 +75,18 @@ class Predictor:
     def _batches(self, placements: Iterable[Placement], proxies: bool) -> Iterator[dict[Placement, Piece]]:
         """Each batch's terms. The store has a piece per site and recipe."""
         families = defaultdict(list)
-        for placed in sorted(set(placements), key=lambda placed: placed.key):
+        for placed in sorted(set(placements), key=lambda placed: (placed.key, placed.saved)):
             families[placed.site, placed.recipe].append(placed)
         store, batches = self.setup.store, self.setup.batches(self.chunks)
-        keys = [
-            {self._key(*batch, proxies, [placed.key for placed in family]): family for family in families.values()}
-            for batch in batches
-        ]
+        fitter = self.quantizers.fitter
+        fitter.calibrate_for_keys(placed for family in families.values() for placed in family)
+        named = [([placed.key for placed in own] + fitter.table_hashes(own), own) for own in families.values()]
+        keys = [{self._key(*batch, proxies, names): family for names, family in named} for batch in batches]
         unfinished = [
             not all(map(store.has, [self._key(*batch), *own])) for batch, own in zip(batches, keys, strict=True)
         ]
         if any(unfinished):
-            self.quantizers.fitter.calibrate(placed for family in families.values() for placed in family)
+            fitter.calibrate(placed for family in families.values() for placed in family)
         with self.setup.working("predicting", 0 if self.held else sum(unfinished) * trace.passes(self.setup)) as bar:
             for (first, batch), own in zip(batches, keys, strict=True):
                 found = {key: store.get(key) for key in own}

@@ -3,8 +3,7 @@
 from jax import Array
 
 from mxlab.engine.fitting import Fitter
-from mxlab.engine.setup import Setup
-from mxlab.engine.weights import LinearWeights, VocabularyWeights
+from mxlab.engine.weights import LinearWeights, Quantized, VocabularyWeights
 from mxlab.models.model import Resident
 from mxlab.plans.placements import Placement
 
@@ -12,12 +11,19 @@ DECODED_BYTES = 2**29
 
 
 class Quantizers:
-    def __init__(self, setup: Setup) -> None:
-        self.setup, self.model, self.fitter, decoded = setup, setup.model, Fitter(setup), Resident(DECODED_BYTES)
+    def __init__(self, fitter: Fitter) -> None:
+        self.setup, self.model, self.fitter, decoded = fitter.setup, fitter.setup.model, fitter, Resident(DECODED_BYTES)
         self.linear, self.vocabulary = LinearWeights(self.fitter, decoded), VocabularyWeights(self.fitter, decoded)
 
     def flowing(
         self, placed: Placement, first_chunk: int, x: Array, counted: bool = False
     ) -> tuple[Array, Array | None]:
-        """K, V, Q or an input as it is read back."""
+        """An input, or a slot's own heads of K, V or Q, as it is read back."""
         return self.fitter.quantizer(placed, first_chunk).round_trip(x, counted)
+
+    def weight(self, placed: Placement) -> Array:
+        """A linear layer's, as it is read back."""
+        return self.linear.decoded(placed)[0]
+
+    def tallied_weight(self, placed: Placement) -> Quantized:
+        return self.linear(placed)

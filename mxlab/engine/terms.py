@@ -55,6 +55,16 @@ def _row_effects(x: Array, y: Array, gradients: list[Array]) -> Array:
     return jnp.stack([(gradient * (y - x)).sum(-1) for gradient in gradients])
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _scattered(count: int, dots: Array, tokens: Array) -> Array:
+    return jnp.zeros((len(dots), count)).at[:, tokens].set(dots, mode="drop")
+
+
+@jax.jit
+def _mean_square(draws: Array) -> Array:
+    return (draws * draws).mean(0)
+
+
 @jax.jit
 def _chunk_gradients(x: Array, gradient: Array) -> Array:
     return jnp.einsum("bto,bti->boi", gradient, x, precision="highest")
@@ -89,27 +99,29 @@ class Scorer:
         self._latest, self._rounded = Resident(0), Resident(2**27)
 
     def term(self, placed: Placement, with_proxies: bool) -> Piece:
+        return {name: np.asarray(values, np.float64) for name, values in self.on_device(placed, with_proxies).items()}
+
+    def on_device(self, placed: Placement, with_proxies: bool = False) -> dict[str, Any]:
+        """Without proxies, it is differentiable in whatever the quantizers are."""
         executables.release_if_many()
         scorers = {"weights": self._weight, "activations": self._activation}
-        term = scorers.get(placed.site, self._attention)(placed, with_proxies)
-        return {name: np.asarray(values, np.float64) for name, values in term.items()}
+        return scorers.get(placed.site, self._attention)(placed, with_proxies)
 
-    def _attention(self, placed: Placement, with_proxies: bool) -> dict[str, Array | np.ndarray]:
+    def _attention(self, placed: Placement, with_proxies: bool) -> dict[str, Any]:
         trace, recipe, site = self.trace, placed.recipe, placed.site
-        before_rope = recipe.layout.before_rope
+        before_rope, take = recipe.layout.before_rope, placed.slot.take
         x = trace.values[site]
 
         def rounded() -> Array:
-            y = self.quantizers.flowing(placed, self.first_chunk, trace.values["k_before_rope"] if before_rope else x)[
-                0
-            ]
+            stored = take(trace.values["k_before_rope"] if before_rope else x)
+            y = self.quantizers.flowing(placed, self.first_chunk, stored)[0]
             return self.block.rope(y) if before_rope else y
 
         # How many recent tokens are kept doesn't change how the others round.
         y = self._rounded.get(placed._replace(recipe=_without_recent(recipe)), rounded)
-        selection = recipe.layout.sink, recipe.layout.recent, recipe.token_group
-        term = _effects(x, y, trace.gradients["q"] if site == "q" else trace.cache_gradients(site, *selection))
-        return term | {"proxies": self._attention_proxies(placed, y)} if with_proxies else term
+        gradients = trace.gradients["q"] if site == "q" else trace.cache_gradients(site, *recipe.selection)
+        term = _effects(take(x), y, list(map(take, gradients)))
+        return term | {"proxies": self._attention_proxies(placed, placed.slot.put(x, y))} if with_proxies else term
 
     def _attention_proxies(self, placed: Placement, y: Array) -> np.ndarray:
         q, cache, site = self.trace.values["q"], self.trace.cache, placed.site
@@ -119,35 +131,32 @@ class Scorer:
         else:
             partner = q if site == "k" else self.block.tensor("self_attn.o_proj.weight")
             importance = (partner**2).reshape(-1, groups, q.shape[2] // groups, q.shape[3]).mean((0, 2))
-            changes: dict[str, Any] = {site: y, f"kept_{site}": kept(placed.recipe, self.trace.values[site])}
+            changes: dict[str, Any] = {site: y, f"kept_{site}": kept([placed], self.trace.values[site])}
             rounded = (q, cache._replace(**changes))
         count, kl, error, signal = np.asarray(attention_errors(self.block.attention_settings, (q, cache), rounded))
         return np.array([*_relative(self.trace.values[site], y, importance), error / signal, kl / count])
 
-    def _by_token(self, group: str, dots: Array) -> np.ndarray:
+    def _by_token(self, group: str, dots: Array) -> Array:
         """[draws, chunks, tokens], from g·δ for each draw and each row of a group's input."""
-        placed, tokens = np.zeros((len(dots), math.prod(self.trace.shape))), self.trace.tokens.get(group)
-        placed[:, slice(None) if tokens is None else tokens] = np.asarray(dots).reshape(len(dots), -1)[
-            :, : None if tokens is None else len(tokens)
-        ]
-        return placed.reshape(-1, *self.trace.shape)
+        if (tokens := self.trace.tokens.get(group)) is not None:
+            count = math.prod(self.trace.shape)
+            dots = _scattered(count, dots, np.pad(tokens, (0, dots.shape[1] - len(tokens)), constant_values=count))
+        return dots.reshape(-1, *self.trace.shape)
 
-    def _unused(self, with_proxies: bool) -> dict[str, np.ndarray]:
+    def _unused(self, with_proxies: bool) -> dict[str, Any]:
         """The term of an expert that no token of this batch chose."""
         term = dict(zip(("by_chunk", "by_position"), map(np.zeros, self.trace.shape), strict=True))
         return term | {"proxies": np.zeros(len(PROXIES))} if with_proxies else term
 
-    def _activation(self, placed: Placement, with_proxies: bool) -> dict[str, np.ndarray]:
+    def _activation(self, placed: Placement, with_proxies: bool) -> dict[str, Any]:
         if placed.name not in self.trace.values:
             return self._unused(with_proxies)
         x = self.trace.values[placed.name]
         y = self.quantizers.flowing(placed, self.first_chunk, x)[0]
         gradients = self.trace.gradients[placed.name]
         chunked = jax.tree.map(lambda rows: rows if rows.ndim == 3 else rows[None], (x, y, gradients))
-        squares = (self._by_token(placed.name, _row_effects(x, y, gradients)) ** 2).mean(0) * float(
-            _coherence(*chunked)
-        )
-        term = {"by_chunk": squares.sum(1), "by_position": squares.sum(0)}
+        squares = _mean_square(self._by_token(placed.name, _row_effects(x, y, gradients))) * _coherence(*chunked)
+        term: dict[str, Any] = {"by_chunk": squares.sum(1), "by_position": squares.sum(0)}
         if with_proxies:
             weights = [self.block.weight(placed.name, name) for name in self.block.linears[placed.name]]
             outputs = ([stages.linear(_sample(rows), weight) for weight in weights] for rows in (x, y))
@@ -155,20 +164,20 @@ class Scorer:
             term["proxies"] = np.array([*_relative(x, y, importance), _relative_output(*outputs), 0])
         return term
 
-    def _weight(self, placed: Placement, with_proxies: bool) -> dict[str, np.ndarray]:
+    def _weight(self, placed: Placement, with_proxies: bool) -> dict[str, Any]:
         group = self.block.architecture.group_of(placed.layer, placed.name)
         if group not in self.trace.values:
             return self._unused(with_proxies)
         x, gradients = self.trace.values[group], self.trace.gradients[placed.name]
-        exact, rounded = self.block.weight(group, placed.name), self.quantizers.linear.decoded(placed)[0]
+        exact, rounded = self.block.weight(group, placed.name), self.quantizers.weight(placed)
         if group in self.trace.tokens or exact.size * len(x) > CHUNK_GRADIENT_VALUES:
             moved = stages.linear(x, rounded - exact)
             signed = self._by_token(group, _row_effects(jnp.float32(0), moved, gradients)).sum(-1)
         else:
             by_chunk = self._latest.get(placed.name, functools.partial(_all_chunk_gradients, x, gradients))
-            signed = np.asarray(_dots(by_chunk, exact, rounded), np.float64)
+            signed = _dots(by_chunk, exact, rounded)
         # All tokens meet the same error, so their effects add before they are squared.
-        term = {"by_chunk": (signed**2).mean(0)}
+        term: dict[str, Any] = {"by_chunk": _mean_square(signed)}
         if with_proxies:
             importance = (x**2).reshape(-1, x.shape[-1]).sum(0)
             outputs = ([stages.linear(_sample(x), weight)] for weight in (exact, rounded))

@@ -1,5 +1,6 @@
 """Quantized weights: the blocks' linear layers, and the embedding and head in slices of the vocabulary."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -28,6 +29,10 @@ class Quantized(NamedTuple):
     tally: Array
 
 
+def _peak(quantizer: Quantizer, parts: Iterable[Array]) -> Array:
+    return jnp.stack([_finite_peak(quantizer.basis.enter(part)) for part in parts]).max()
+
+
 class LinearWeights:
     def __init__(self, fitter: Fitter, decoded: Resident) -> None:
         self.fitter, self.model, self._decoded = fitter, fitter.setup.model, decoded
@@ -44,8 +49,7 @@ class LinearWeights:
             return None
         first = placed._replace(slot=placed.slot._replace(name=fused[0]))
         if first not in self._peaks:
-            entered = (quantizer.basis.enter(self.exact(placed, name)) for name in fused)
-            self._peaks[first] = jnp.stack(list(map(_finite_peak, entered))).max()
+            self._peaks[first] = _peak(quantizer, (self.exact(placed, name) for name in fused))
         return self._peaks[first]
 
     def _inputs_of(self, placed: Placement, quantizer: Quantizer) -> Inputs:
@@ -62,7 +66,16 @@ class LinearWeights:
             products = damped_products(statistics, quantizer.basis)
             return Inputs(jnp.asarray(np.diag(products)), rounding and rounding.prepare(recipe.format, products))
 
-        return self._inputs.get((statistics.place, recipe.steps, rounding, placed.seed, placed.calibration), make)
+        key = (
+            statistics.place,
+            recipe.steps,
+            rounding,
+            recipe.format.group,
+            placed.seed,
+            placed.calibration,
+            placed.saved,
+        )
+        return self._inputs.get(key, make)
 
     def quantizer(self, placed: Placement) -> Quantizer:
         quantizer = self.fitter.quantizer(placed)
@@ -105,8 +118,8 @@ class VocabularyWeights:
         """For the rows from `start`. A tensor scale covers all rows."""
         quantizer = self.fitter.quantizer(placed, start)
         if placed.recipe.format.tensor_scale and placed not in self._peaks:
-            parts = (quantizer.basis.enter(self.exact(placed, *span)) for span in decoder.vocabulary_slices(self.model))
-            self._peaks[placed] = jnp.stack(list(map(_finite_peak, parts))).max()
+            parts = (self.exact(placed, *span) for span in decoder.vocabulary_slices(self.model))
+            self._peaks[placed] = _peak(quantizer, parts)
         return quantizer._replace(guide=quantizer.guide._replace(tensor_peak=self._peaks.get(placed)))
 
     def __call__(self, placed: Placement, start: int, stop: int) -> Quantized:

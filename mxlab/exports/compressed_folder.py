@@ -20,7 +20,7 @@ from mxlab.formats.layouts import Layout
 from mxlab.models.architecture import EMBEDDING, HEAD
 from mxlab.models.model import Model
 from mxlab.plans.placements import Placement
-from mxlab.plans.rules import slots
+from mxlab.plans.slots import slots
 
 TARGET = "compressed-tensors"
 SHARD_BYTES = 2**30

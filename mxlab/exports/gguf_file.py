@@ -97,10 +97,10 @@ def _quantized(quantizers: Quantizers, name: str, placed: Placement) -> _Entry:
 
     def read() -> list[np.ndarray]:
         packed = Layout(geometry, "ggml" if fmt.ggml else None).pack(tensors.codes(quantizers, name, placed))
-        rows, scale = np.split(np.frombuffer(packed, np.uint8), [geometry.block_bits // 8])
+        rows, scale = np.split(np.frombuffer(packed, np.uint8), [round(geometry.block_bits) // 8])
         return [rows.reshape(shape[0], -1), scale] if fmt.tensor_scale else [rows.reshape(shape[0], -1)]
 
-    return _Entry(kind, geometry.block_bits // 8, fmt.tensor_scale, read)
+    return _Entry(kind, round(geometry.block_bits) // 8, fmt.tensor_scale, read)
 
 
 def _kept(model: Model, contents: Contents, name: str) -> _Entry:

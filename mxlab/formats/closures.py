@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
+MOST_WRITTEN_VALUES = 2**14
 _LIBRARIES = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 
 
@@ -98,7 +99,8 @@ def _syntax(code: types.CodeType) -> ast.FunctionDef | ast.Lambda:
 class _Writer:
     """Writes each function inside a maker of its own, so that names from different scopes can't meet."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, may_guess: bool) -> None:
+        self.may_guess, self.values = may_guess, 0
         self.makers: list[str] = []
         self.names = (f"{prefix}_{number}" for number in itertools.count(1))
 
@@ -106,7 +108,8 @@ class _Writer:
         if function := _own(value):
             return self._maker(function)
         if _is_wrapper(value):
-            # A guess, which the caller checks by the trace.
+            if not self.may_guess:
+                raise LookupError
             return f"jax.vmap({self.expression(inspect.unwrap(value))})"
         if _is_record(value):
             return f"types.SimpleNamespace(**{self.expression(vars(value))})"
@@ -114,6 +117,9 @@ class _Writer:
             parts = map(self.expression, (value.func, value.args, value.keywords))
             return "functools.partial({}, *{}, **{})".format(*parts)
         if isinstance(value, np.ndarray | np.generic | jax.Array):
+            self.values += value.size
+            if self.values > MOST_WRITTEN_VALUES:
+                raise LookupError
             library = "jax.numpy" if isinstance(value, jax.Array) else "numpy"
             return f"{library}.array({self.expression(value.tolist())}, {value.dtype.name!r})"
         if isinstance(value, list | tuple):
@@ -150,11 +156,16 @@ class _Writer:
         return f"{name}()"
 
 
-def as_source(function: Callable[..., Any], name: str) -> str:
-    """Python that stands alone and gives the function this name; empty if there is no telling how it was written."""
-    writer = _Writer(f"make_{name}")
+def as_source(function: Any, name: str, is_the_same: Callable[[Any], bool] | None = None) -> str:
+    """Python that stands alone and gives the function this name; empty if there is no telling how it was written.
+
+    A library's wrapper is taken for a plain `vmap` only where `is_the_same` can confirm that.
+    """
+    writer, scope = _Writer(f"make_{name}", is_the_same is not None), dict[str, Any]()
     try:
-        expression = writer.expression(function)
-    except (OSError, SyntaxError, LookupError, AttributeError, RecursionError):
+        last = f"{name} = {writer.expression(function)}\n"
+        source = "\n".join(["import functools, importlib, types, jax, numpy\n", *writer.makers, last])
+        exec(source, scope)
+        return source if is_the_same is None or is_the_same(scope[name]) else ""
+    except Exception:  # as the user's function may raise
         return ""
-    return "\n".join(["import functools, importlib, types, jax, numpy\n", *writer.makers, f"{name} = {expression}\n"])

@@ -29,7 +29,7 @@ class Guide(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """Unsigned codes [blocks, block size], fields [blocks, count] and a float32 scalar or None."""
+    """Unsigned codes [blocks, codes in a block], fields [blocks, count] and a float32 scalar or None."""
 
     codes: Array
     fields: Fields
@@ -119,6 +119,8 @@ def round_trip(fmt: Format, x: Array, guide: Guide) -> Array:
 
 def clipped(fmt: Format, blocks: Blocks, fields: Fields, decoded: Array) -> Array:
     """Which values lay beyond all that their block can hold."""
+    if not fmt.element.has_ends:
+        return jnp.zeros(decoded.shape, bool)
     outwards = blocks._replace(values=jnp.copysign(2.0**100 + blocks.peak, blocks.values - decoded), noise=None)
     return (fmt.scheme.requantize(fmt, outwards, fields) == decoded) & (decoded != blocks.values)
 

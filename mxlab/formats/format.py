@@ -90,27 +90,26 @@ class CustomRule:
 
     function: Callable[[Array], Array] = field(compare=False, repr=False)
     fingerprint: str
-    source: str = field(compare=False, default="")
 
     def __str__(self) -> str:
         return "function"
 
     def scales(self, blocks: Blocks) -> Array:
         """[blocks, 1]. The function never sees padding."""
-        scales = self.function(blocks.values)[:, None]
+        scales = self.function(blocks.values)
         if blocks.padding is None:
             return scales
         for places in blocks.padding.patterns:
             chosen = np.isin(np.arange(blocks.values.shape[-1]), places)
             is_cut_so = (blocks.padding.real == chosen).all(-1, keepdims=True)
-            scales = jnp.where(is_cut_so, self.function(blocks.values[:, chosen])[:, None], scales)
+            scales = jnp.where(is_cut_so, self.function(blocks.values[:, chosen]), scales)
         return scales
 
 
 class Scheme(abc.ABC):
     """How a block's fields are chosen, and how they turn levels into values."""
 
-    # Whether a value's rounding depends on its place in the block, and whether blocks have sub-blocks.
+    # Whether the fields treat a value by its place in the block, and whether blocks have sub-blocks.
     positional = nested = False
 
     def rules(self, fmt: "Format") -> tuple[str, ...]:
@@ -198,22 +197,35 @@ class Format:
         if isinstance(self.element, Minifloat) and not self.element.signed:
             raise InputError("an element type needs a sign")
         self.scheme.check(self)
+        if self.group > 1 and (self.stochastic or self.ties != "even"):
+            raise InputError("a format that codes several values together has no tie rule or stochastic rounding")
+        if self.group > 1 and (self.tile(1)[0] > 1 or self.tile(1)[1] % self.group):
+            raise InputError(f"a block must be a run of whole vectors, each of {self.group} values")
 
     @property
     def spelling(self) -> str:
         """Its one canonical text, in the words of a recipe. Stored keys hash it."""
-        element = list(self.element.levels) if isinstance(self.element, Codebook) else self.element
         scale = self.scale.fingerprint if isinstance(self.scale, CustomRule) else self.scale
         return (
-            f"{self.origin}:element={element}:block={self.block}:scale_type={self.scale_type}:scale={scale}"
-            f":ties={self.ties}:stochastic={self.stochastic}:tensor_scale={self.tensor_scale}"
+            f"{self.origin}:element={self.element.spelling}:block={self.block}:scale_type={self.scale_type}"
+            f":scale={scale}:ties={self.ties}:stochastic={self.stochastic}:tensor_scale={self.tensor_scale}"
         )
 
     def tile(self, row_length: int) -> tuple[int, int]:
         """The block as (rows, columns)."""
         if isinstance(self.block, tuple):
             return self.block
-        return 1, max(row_length, 1) if self.block is None else self.block
+        return 1, -(-max(row_length, 1) // self.group) * self.group if self.block is None else self.block
+
+    @property
+    def group(self) -> int:
+        """How many neighbouring values are coded together."""
+        return self.element.group
+
+    @property
+    def positional(self) -> bool:
+        """Whether a value's rounding depends on its place in the block."""
+        return self.scheme.positional or self.group > 1
 
     @property
     def fields(self) -> dict[str, FieldShape]:

@@ -34,6 +34,10 @@ class Geometry:
         return math.prod(self.tile)
 
     @property
+    def codes_in_a_block(self) -> int:
+        return self.format.element.code_count(self.block_size)
+
+    @property
     def block_counts(self) -> tuple[int, ...]:
         """The shape of an array with one entry per block."""
         rows, columns = self.tile
@@ -51,12 +55,12 @@ class Geometry:
         return math.prod(self.block_counts)
 
     @property
-    def block_bits(self) -> int:
+    def block_bits(self) -> float:
         """Bits of all blocks, with padding and without the tensor scale."""
-        return self.block_count * (self.block_size * self.format.element.bits + self.format.field_bits)
+        return self.block_count * (self.format.element.stored_bits(self.block_size) + self.format.field_bits)
 
     @property
-    def stored_bits(self) -> int:
+    def stored_bits(self) -> float:
         return self.block_bits + (32 if self.format.tensor_scale else 0)
 
     @property

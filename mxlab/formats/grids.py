@@ -22,6 +22,9 @@ COMPARED_LEVELS = 32
 class Grid(abc.ABC):
     """Levels are float32; codes are int32 in [0, 2^bits)."""
 
+    # Whether a value can be said to lie beyond the last level.
+    has_ends = True
+
     @property
     @abc.abstractmethod
     def bits(self) -> int: ...
@@ -40,6 +43,22 @@ class Grid(abc.ABC):
 
     @abc.abstractmethod
     def decode(self, codes: Array) -> Array: ...
+
+    @property
+    def group(self) -> int:
+        """How many neighbouring values round together."""
+        return 1
+
+    @property
+    def spelling(self) -> str:
+        """Its one canonical text."""
+        return str(self)
+
+    def code_count(self, values: int) -> int:
+        return values // self.group
+
+    def stored_bits(self, values: int) -> float:
+        return self.code_count(values) * self.bits
 
     @property
     def largest(self) -> float:
@@ -285,6 +304,10 @@ class Codebook(Grid):
 
     def __str__(self) -> str:
         return f"{len(set(self.levels))} levels"
+
+    @property
+    def spelling(self) -> str:
+        return str(list(self.levels))
 
     @property
     def bits(self) -> int:

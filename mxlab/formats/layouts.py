@@ -12,6 +12,7 @@ from mxlab.formats import structs
 from mxlab.formats.codec import Encoded, unsigned
 from mxlab.formats.format import Item
 from mxlab.formats.geometry import Geometry
+from mxlab.formats.schemes.round_trip import RoundTrip
 
 LAYOUTS = ("ggml", "aos", "soa", "pairs")
 
@@ -79,7 +80,7 @@ def _field_items(geometry: Geometry, blocks: int) -> tuple[Item, ...]:
 
 
 def _planes(geometry: Geometry, layout: str) -> list[_Plane]:
-    fmt, size = geometry.format, geometry.block_size
+    fmt, size = geometry.format, geometry.codes_in_a_block
     width = fmt.element.bits
     if layout == "pairs":
         # Eight codes, or eight blocks' fields, always fill whole bytes.
@@ -106,9 +107,11 @@ class Layout:
         name = geometry.format.layout if name is None else name
         if name not in LAYOUTS:
             raise unknown("layout", name, LAYOUTS)
+        if isinstance(geometry.format.scheme, RoundTrip):
+            raise InputError("a round_trip format has no bytes: its function gives decoded values, and no codes")
         self.geometry, self.name, self.planes = geometry, name, _planes(geometry, name)
         fmt = geometry.format
-        self.shapes = {"codes": (geometry.block_size, fmt.element.bits), **fmt.fields}
+        self.shapes = {"codes": (geometry.codes_in_a_block, fmt.element.bits), **fmt.fields}
         self.runs = max(geometry.block_count // max(geometry.block_counts[-1], 1), 1) if name == "soa" else 1
 
     def _plane_bytes(self, plane: _Plane) -> int:
@@ -137,11 +140,7 @@ class Layout:
         return np.concatenate(packed, 1).tobytes() + tail
 
     def unpack(self, data: np.ndarray) -> Encoded:
-        if data.size != self.byte_count:
-            shape = self.geometry.shape
-            raise InputError(
-                f"shape {shape} takes {self.byte_count} bytes in layout {self.name!r}, but got {data.size}"
-            )
+        """From `byte_count` bytes."""
         has_tail = self.geometry.format.tensor_scale
         body = data[: data.size - 4 * has_tail].reshape(self.runs, -1)
         blocks, fields, start = self.geometry.block_count, dict[str, Any](), 0

@@ -53,7 +53,7 @@ def _first_least(losses: Array, candidates: Any) -> Any:
 
 def best_candidate(fmt: Format, blocks: Blocks, candidates: Fields) -> Fields:
     """Per block, the first of the candidates, which are stacked on axis 0, with the least error."""
-    trials = Trials(blocks, len(candidates["scales"]), fmt.scheme.positional)
+    trials = Trials(blocks, len(candidates["scales"]), fmt.positional)
     return _first_least(_errors(fmt, trials, candidates), candidates)
 
 
@@ -74,7 +74,7 @@ def best_scale_code(
     """
     lowest, highest = codes
     first, octave = start["scales"], 2**fmt.scale_type.precision
-    trials = Trials(blocks, octave + 2)
+    trials = Trials(blocks, octave + 2, fmt.group > 1)
     ceiling = jnp.minimum(jnp.maximum(first + octave + 1, 2 * octave - 1), highest)
     peak_weight = _weighted(blocks, (jnp.abs(blocks.values) == blocks.peak) * 1.0).max(-1, keepdims=True)
 
@@ -111,7 +111,7 @@ def moments(fmt: Format, blocks: Blocks, multipliers: Array) -> list[Array]:
         levels = fmt.element.round(own.values * multiplier, fmt.ties)
         return [_weighted(own, levels) * factor for factor in (own.values, levels)]
 
-    return Trials(blocks, len(multipliers)).sums(terms, multipliers)
+    return Trials(blocks, len(multipliers), fmt.group > 1).sums(terms, multipliers)
 
 
 def least_squares_scale(
@@ -134,7 +134,7 @@ def least_squares_scale(
 
 def trial_aims(grid: Grid, signed: bool) -> list[float]:
     """Levels on which to try a block's peak: from well inside the grid to a step or so past its end."""
-    overshoot = 1 + min(2.4 / 2**grid.bits * (1 if isinstance(grid, Integers) else 1.5), 0.7)
+    overshoot = 1 + min(2.4 / 2 ** (grid.bits / grid.group) * (1 if isinstance(grid, Integers) else 1.5), 0.7)
     low, high = grid.bounds
     ends = [low, high] if signed and low != -high else [grid.largest]
     # The levels of a float grid recur each octave, so the whole octave is worth trying.

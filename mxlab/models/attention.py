@@ -19,7 +19,10 @@ _einsum = functools.partial(jnp.einsum, precision="highest")
 
 
 class Kept(NamedTuple):
-    """Unquantized values for a query's latest `recent` tokens and its unfinished `group`, counted after `sink`."""
+    """Unquantized values for a query's latest `recent` tokens and its unfinished `group`, counted after `sink`.
+
+    Each of the three is a number, or a tuple with one for each head.
+    """
 
     values: Array
     sink: Any
@@ -27,8 +30,9 @@ class Kept(NamedTuple):
     group: Any
 
     def seen_by(self, queries: Array, keys: Array) -> Array:
-        quantized = jnp.maximum(queries + 1 - self.recent - self.sink, 0) // self.group * self.group
-        return keys >= (self.sink + quantized)[:, None]
+        numbers = self.sink, self.recent, self.group
+        sink, recent, group = (jnp.array(n)[:, None, None, None] if isinstance(n, tuple) else n for n in numbers)
+        return keys >= sink + jnp.maximum(queries[:, None] + 1 - recent - sink, 0) // group * group
 
 
 class Cache(NamedTuple):

@@ -201,6 +201,12 @@ def open_model(model: str | os.PathLike[str]) -> Model:
     return replace(opened, architecture=architecture, tensors=naming.checked(architecture, tensors))
 
 
+def open_architecture(model: str) -> Architecture:
+    """For a hub model, from its settings alone."""
+    path = source.locate_settings(model)
+    return open_model(model).architecture if path == Path(model).expanduser() else _read_settings(path)[0]
+
+
 def _same_values(first: Tensor, second: Tensor) -> bool:
     starts = range(0, first.shape[0], 4096)
     return all(np.array_equal(first.rows(i, i + 4096), second.rows(i, i + 4096)) for i in starts)

@@ -2,7 +2,7 @@
 
 from mxlab.models.architecture import Architecture
 from mxlab.plans import llama_cpp
-from mxlab.plans.rules import slots, width_at
+from mxlab.plans.slots import slots, width_at
 from mxlab.recipes import hadamard
 
 # A matrix takes as many values as 64 or more tokens of its head, so it pays only in a long cache.

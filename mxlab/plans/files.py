@@ -11,20 +11,20 @@ import tomli_w
 from mxlab import files
 from mxlab.checkpoints import safetensors_files
 from mxlab.errors import InputError, unknown
-from mxlab.formats import custom
-from mxlab.formats.catalogue import Entry
 from mxlab.models.architecture import Architecture
 from mxlab.models.model import Model
 from mxlab.options import MAX_SEED, checked
-from mxlab.plans.rules import Calibrated, Plan, Rule, Slot, layer_text, slots
-from mxlab.recipes.parse import parse_recipe, user_entry
+from mxlab.plans.rules import Calibrated, Plan, Rule, layer_text
+from mxlab.plans.slots import Slot, slots
+from mxlab.recipes.definitions import NO_DEFINITIONS, Definitions, given_by
+from mxlab.recipes.parse import parse_recipe
 from mxlab.recipes.recipe import Recipe
 from mxlab.sites import SITES
 
 FORMAT_VERSION, TABLES_VERSION = 1, "2"
 TOKENS = "calibration_tokens"
 _KEYS = ("version", "name", "model", "model_fingerprint", "seed", "tables", "tables_sha256", "formats", "rule")
-_RULE_KEYS = ("site", "recipe", "layers", "attention", "tensors")
+_RULE_KEYS = ("site", "recipe", "layers", "attention", "tensors", "heads")
 _HEADER = "# A later rule overrides an earlier one. Run with: mxlab sweep --model MODEL --plan FILE\n"
 
 
@@ -32,11 +32,11 @@ def _words(value: Any) -> list[str]:
     items = value if isinstance(value, list) else [value]
     words = [word.strip() for item in items for word in str(item).split(",") if word.strip()]
     if not words:
-        raise InputError("a rule's site, layers or tensors is empty; leave it out to mean all")
+        raise InputError("a rule's site, layers, tensors or heads is empty; leave it out to mean all")
     return words
 
 
-def _rules(given: Any, formats: Mapping[str, Entry]) -> list[Rule]:
+def _rules(given: Any, defined: Definitions) -> list[Rule]:
     if not isinstance(given, Mapping):
         raise InputError("each rule is a [[rule]] table")
     for key in given:
@@ -45,18 +45,20 @@ def _rules(given: Any, formats: Mapping[str, Entry]) -> list[Rule]:
     if "site" not in given or "recipe" not in given:
         raise InputError("each rule needs a site and a recipe")
     sites = [site for word in _words(given["site"]) for site in {"kv": "kv"}.get(word.lower(), [word.lower()])]
-    layers, tensors = (_words(given[key]) if key in given else [] for key in ("layers", "tensors"))
+    layers, heads = (", ".join(_words(given.get(key, "all"))) for key in ("layers", "heads"))
+    layers, heads = ("" if numbers == "all" else numbers for numbers in (layers, heads))
+    tensors = tuple(_words(given["tensors"])) if "tensors" in given else ()
     for site in sites:
         if site not in SITES:
             raise unknown("site", site, (*SITES, "kv"))
-    where = "" if layers == ["all"] else ", ".join(layers), str(given.get("attention", "")).lower(), tuple(tensors)
-    return [Rule(site, parse_recipe(given["recipe"], site, formats), *where) for site in sites]
+    where = layers, str(given.get("attention", "")).lower(), tensors, heads
+    return [Rule(site, parse_recipe(given["recipe"], site, defined), *where) for site in sites]
 
 
-def plan_of(name: str, rules: Any, formats: Mapping[str, Entry] | None = None) -> Plan:
+def plan_of(name: str, rules: Any, defined: Definitions = NO_DEFINITIONS) -> Plan:
     """A plan from rules such as {"site": "k", "recipe": "q8_0", "layers": "0-3"}; later rules override earlier ones."""
     listed = rules if isinstance(rules, list | tuple) else [rules]
-    return Plan(name, tuple(rule for given in listed for rule in _rules(given, formats or {})))
+    return Plan(name, tuple(rule for given in listed for rule in _rules(given, defined)))
 
 
 def _calibrated(path: Path, content: Mapping[str, Any]) -> Calibrated:
@@ -74,10 +76,10 @@ def _calibrated(path: Path, content: Mapping[str, Any]) -> Calibrated:
     return Calibrated(tables.pop(TOKENS), tables, made_for)
 
 
-def open_plan(file: str | os.PathLike[str], formats: Mapping[str, Entry] | None = None) -> Plan:
+def open_plan(file: str | os.PathLike[str], defined: Definitions = NO_DEFINITIONS) -> Plan:
     """The plan in a file, or in the folder that `optimize` wrote."""
     path = Path(file).expanduser()
-    path, formats = path / files.PLAN if path.is_dir() else path, formats or {}
+    path = path / files.PLAN if path.is_dir() else path
     content = files.read_toml(path)
     try:
         if str(content.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
@@ -88,8 +90,7 @@ def open_plan(file: str | os.PathLike[str], formats: Mapping[str, Entry] | None 
         if not content.get("rule"):
             raise InputError("it has no [[rule]]")
         seed = checked("seed", content["seed"], "whole", most=MAX_SEED) if "seed" in content else None
-        own = custom.definitions(content.get("formats", {}))
-        rules = plan_of(str(path), content["rule"], {**formats, **{n: user_entry(n, d) for n, d in own.items()}}).rules
+        rules = plan_of(str(path), content["rule"], defined | given_by(content.get("formats"))).rules
         calibrated = _calibrated(path.parent / str(content["tables"]), content) if "tables" in content else None
     except InputError as error:
         raise InputError(f"plan {path}: {error}") from None
@@ -118,7 +119,12 @@ def compact_rules(architecture: Architecture, chosen: Mapping[Slot, Recipe]) -> 
 def plan_text(settings: Mapping[str, Any], rules: Sequence[Rule]) -> str:
     parts = [settings]
     for rule in rules:
-        where = {"layers": rule.layers, "attention": rule.attention, "tensors": ", ".join(rule.tensors)}
+        where = {
+            "layers": rule.layers,
+            "attention": rule.attention,
+            "tensors": ", ".join(rule.tensors),
+            "heads": rule.heads,
+        }
         parts.append(
             {"site": rule.site, **{key: text for key, text in where.items() if text}, "recipe": rule.recipe.text}
         )
@@ -137,11 +143,11 @@ def write_plan(folder: Path, plan: Plan, model: Model) -> None:
             )
         content |= {"tables": tables.name, "tables_sha256": files.sha256(tables)}
     entries = {rule.recipe.name: rule.recipe.entry for rule in plan.rules}
-    # A scale function can't be stored, so such a format has to be defined wherever the plan runs.
+    # A function can't be stored, so such a format has to be defined wherever the plan runs.
     storable = {
         name: entry.definition
         for name, entry in sorted(entries.items())
-        if entry and entry.definition and not callable(entry.definition.get("scale"))
+        if entry and entry.definition and not any(map(callable, entry.definition.values()))
     }
     with files.replacing(folder / files.PLAN) as temporary:
         text = plan_text(content | ({"formats": storable} if storable else {}), plan.rules)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from mxlab.models.architecture import Architecture
 from mxlab.plans.placements import Placement
-from mxlab.plans.rules import Slot, slots, width_at
+from mxlab.plans.slots import Slot, slots, width_at
 from mxlab.recipes.parse import parse_recipe
 from mxlab.sites import CACHE_SITES
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from mxlab.errors import InputError
 from mxlab.models.architecture import Architecture
 from mxlab.models.model import Model
-from mxlab.plans.rules import OUTSIDE, Plan, Slot, width_at
+from mxlab.plans.rules import Plan, at_slot
 from mxlab.plans.sharing import with_shared_steps
+from mxlab.plans.slots import OUTSIDE, Slot
 from mxlab.recipes.recipe import Recipe
 from mxlab.recipes.steps.orthogonal import Interleave
-from mxlab.sites import HEAD_SITES
 
 UNSET = "unset"
 
@@ -19,14 +19,14 @@ UNSET = "unset"
 class Placement(NamedTuple):
     """`recipe` has the steps that it shares with its partner. `calibration` is a token hash, where one matters.
 
-    `traces` is a hash of what users' functions compute at this place.
+    `saved` is the hash of a plan's tables, where it takes its own from those.
     """
 
     slot: Slot
     recipe: Recipe
     seed: int = 0
     calibration: str = ""
-    traces: str = ""
+    saved: str = ""
 
     @property
     def layer(self) -> int:
@@ -42,7 +42,7 @@ class Placement(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{self.slot}/{self.recipe.fingerprint}{self.traces}/{self.seed}/{self.calibration[:16]}"
+        return f"{self.slot}/{self.recipe.fingerprint}/{self.seed}/{self.calibration[:16]}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,14 +68,25 @@ class Configuration:
         )
 
     @functools.cached_property
-    def by_layer(self) -> dict[int, dict[tuple[str, str], Placement]]:
-        layers: dict[int, dict[tuple[str, str], Placement]] = {}
+    def by_layer(self) -> dict[int, list[Placement]]:
+        layers: dict[int, list[Placement]] = {}
         for placed in self.placements:
-            layers.setdefault(placed.layer, {})[placed.site, placed.name] = placed
+            layers.setdefault(placed.layer, []).append(placed)
         return layers
 
+    @functools.cached_property
+    def _by_tensor(self) -> dict[Slot, list[Placement]]:
+        tensors: dict[Slot, list[Placement]] = {}
+        for placed in self.placements:
+            tensors.setdefault(placed.slot.whole, []).append(placed)
+        return tensors
+
+    def at(self, layer: int, site: str, name: str = "") -> list[Placement]:
+        """One tensor's placements: several if its heads differ."""
+        return self._by_tensor.get(Slot(layer, site, name), [])
+
     def outside(self, site: str) -> Placement | None:
-        return self.by_layer.get(OUTSIDE, {}).get((site, ""))
+        return next(iter(self.at(OUTSIDE, site)), None)
 
     @property
     def has_one_table(self) -> bool:
@@ -88,20 +99,21 @@ BASELINE = Configuration("baseline")
 
 
 @functools.lru_cache(maxsize=2**16)
-def _checked(architecture: Architecture, slot: Slot, recipe: Recipe) -> tuple[str, str]:
-    """A placement's `calibration` and `traces`, if the recipe fits the place."""
+def _is_calibrated(architecture: Architecture, slot: Slot, recipe: Recipe) -> bool:
+    """Refuses steps that don't go together, now that partners have shared theirs."""
     try:
-        traces = recipe.check(slot.site, width_at(architecture, slot))
+        recipe.check_chain()
         if Interleave() in recipe.steps and not architecture.attention(slot.layer).rope:
             raise InputError("order=interleaved undoes RoPE's pairing of channels, and this model has no RoPE")
     except InputError as error:
-        cause = str(error).replace("the width", "the head size") if slot.site in HEAD_SITES else error
-        raise InputError(f"recipe {recipe.text!r} at {f'{slot.site} {slot.name}'.strip()}: {cause}") from None
-    return UNSET if recipe.needs(slot.site) else "", traces
+        raise at_slot(slot, recipe, error) from None
+    return bool(recipe.needs(slot.site))
 
 
 def resolve(architecture: Architecture, plan: Plan, seed: int) -> tuple[Placement, ...]:
     """The plan's placements. Those that need calibration are marked UNSET."""
-    recipes = with_shared_steps(architecture, plan.recipes(architecture))
-    found = [Placement(slot, recipe, seed, *_checked(architecture, slot, recipe)) for slot, recipe in recipes.items()]
+    found = [
+        Placement(slot, recipe, seed, UNSET if _is_calibrated(architecture, slot, recipe) else "")
+        for slot, recipe in with_shared_steps(architecture, plan.recipes(architecture)).items()
+    ]
     return tuple(placed for placed in found if not placed.recipe.is_none)

@@ -1,12 +1,15 @@
 """Known schemes, by name, as plans for a given model."""
 
 import functools
+import re
 from collections.abc import Callable
 
+from mxlab.errors import unknown
 from mxlab.models.architecture import Architecture
 from mxlab.plans import llama_cpp
 from mxlab.plans.files import compact_rules
-from mxlab.plans.rules import Plan, Slot, slots
+from mxlab.plans.rules import Plan
+from mxlab.plans.slots import Slot, slots
 from mxlab.recipes.parse import parse_recipe
 
 Choices = dict[Slot, str]
@@ -58,6 +61,16 @@ def plan_for(name: str, architecture: Architecture, choices: Choices) -> Plan:
     return Plan(name, compact_rules(architecture, {slot: parse(text, slot.site) for slot, text in choices.items()}))
 
 
+def canonical(name: str) -> str:
+    return re.sub(r"[-.]", "_", name.lower())
+
+
+def known(name: str) -> str:
+    if canonical(name) not in PRESETS:
+        raise unknown("preset", name, PRESETS)
+    return name
+
+
 def preset(name: str, architecture: Architecture) -> Plan:
-    choose, *arguments = _PRESETS[name.lower()]
+    choose, *arguments = _PRESETS[canonical(known(name))]
     return plan_for(name, architecture, choose(*arguments, architecture))

@@ -1,14 +1,22 @@
-"""Tensors that meet in a product are quantized in bases that keep it: Q in K's, and an input in its weights'."""
+"""Tensors that meet in a product are quantized in bases that keep it: Q in K's, and an input in its weights'.
+
+A recipe with a step that isn't linear is decoded before the product, and shares nothing.
+"""
 
 import functools
+from collections import defaultdict
 from dataclasses import replace
 
 from mxlab.errors import InputError
 from mxlab.models.architecture import Architecture
-from mxlab.plans.rules import Slot
+from mxlab.plans.rules import with_heads_joined
+from mxlab.plans.slots import Slot, heads_at
 from mxlab.recipes.parse import ordered
 from mxlab.recipes.recipe import UNQUANTIZED, Recipe
 from mxlab.recipes.step import Step
+
+# Some heads of K, or all if none is listed, and their recipe.
+Keys = tuple[tuple[int, ...], Recipe]
 
 
 def _united(recipes: tuple[Recipe, ...]) -> tuple[Step, ...]:
@@ -48,20 +56,39 @@ def _of_a_linear_layer(texts: tuple[str, ...], inputs: Recipe, weights: tuple[Re
     return [_with_steps(inputs, of_inputs, group), *(_with_steps(weight, of_weights, group) for weight in weights)]
 
 
+def _shared_with_keys(architecture: Architecture, slot: Slot, recipe: Recipe, keys: list[Keys]) -> dict[Slot, Recipe]:
+    """Where K's heads differ, each query head follows the one that it reads."""
+
+    def following(own: Recipe) -> Recipe:
+        is_apart = own.layout.before_rope or not (own.is_linear and recipe.is_linear)
+        return recipe if is_apart else _of_queries((recipe.text, own.text), recipe, own)
+
+    by_head = {head: own for heads, own in keys for head in heads}
+    if not by_head:
+        return {slot: following(keys[0][1] if keys else UNQUANTIZED)}
+    heads = range(heads_at(architecture, slot.whole))
+    times = len(heads) // architecture.attention(slot.layer).kv_heads
+    found = {slot._replace(heads=(h,)): following(by_head.get(h // times, UNQUANTIZED)) for h in slot.heads or heads}
+    return with_heads_joined(architecture, found)
+
+
 def with_shared_steps(architecture: Architecture, given: dict[Slot, Recipe]) -> dict[Slot, Recipe]:
-    recipes = dict(given)
+    recipes, keys = dict(given), defaultdict[int, list[Keys]](list)
     for slot, recipe in given.items():
         if slot.site == "weights" and recipe.steps:
             recipes[slot] = _of_a_linear_layer((recipe.text,), UNQUANTIZED, (recipe,))[1]
+        elif slot.site == "k":
+            keys[slot.layer].append((slot.heads, recipe))
     for slot, recipe in given.items():
         if slot.site == "q":
-            keys = given.get(Slot(architecture.cache_layer(slot.layer), "k"), UNQUANTIZED)
-            if not keys.layout.before_rope:
-                recipes[slot] = _of_queries((recipe.text, keys.text), recipe, keys)
+            shared = _shared_with_keys(architecture, slot, recipe, keys[architecture.cache_layer(slot.layer)])
+            if slot not in shared:
+                del recipes[slot]
+            recipes |= shared
         elif slot.site == "activations" and recipe != UNQUANTIZED:
-            names = architecture.linears(slot.layer)[slot.name]
-            weights = [own for name in names if (own := Slot(slot.layer, "weights", name)) in given]
+            partners = (Slot(slot.layer, "weights", name) for name in architecture.linears(slot.layer)[slot.name])
+            weights = [own for own in partners if own in given and given[own].is_linear and recipe.is_linear]
             others = tuple(given[weight] for weight in weights)
-            shared = _of_a_linear_layer(tuple(map(str, (recipe, *others))), recipe, others)
-            recipes.update(zip((slot, *weights), shared, strict=True))
+            found = _of_a_linear_layer(tuple(map(str, (recipe, *others))), recipe, others)
+            recipes.update(zip((slot, *weights), found, strict=True))
     return recipes

@@ -8,12 +8,12 @@ from mxlab.formats.geometry import Geometry
 from mxlab.models.architecture import EMBEDDING, HEAD, Architecture
 from mxlab.models.model import Model
 from mxlab.plans.placements import Configuration, Placement
-from mxlab.plans.rules import Slot, heads_at, input_of, slots, width_at
+from mxlab.plans.slots import Slot, heads_at, input_of, slots, width_at
 from mxlab.recipes.recipe import KEPT_BITS, UNQUANTIZED, Recipe
 from mxlab.recipes.step import TABLE_BITS
 from mxlab.sites import CACHE_SITES, HEAD_SITES, SITES, TOKEN_SITES, WEIGHT_SITES
 
-TENSOR_SCALE_BITS = 32
+TENSOR_SCALE_BITS = HESSIAN_BITS = 32
 
 
 @functools.lru_cache(maxsize=2**17)
@@ -43,8 +43,10 @@ def _slot_size(architecture: Architecture, slot: Slot, recipe: Recipe, context: 
 
 def _own_table_bits(architecture: Architecture, slot: Slot, recipe: Recipe) -> int:
     """The tables of K, V, Q or an input that it shares with no partner."""
-    channels = heads_at(architecture, slot) * width_at(architecture, slot)
-    return (TENSOR_SCALE_BITS if recipe.format.tensor_scale else 0) + (TABLE_BITS * channels if recipe.imatrix else 0)
+    heads, width = heads_at(architecture, slot), width_at(architecture, slot)
+    bits = TENSOR_SCALE_BITS if recipe.format.tensor_scale else 0
+    bits += TABLE_BITS * heads * width if recipe.imatrix else 0
+    return bits + (HESSIAN_BITS * heads * width**2 if recipe.rounding and recipe.rounding.needs(slot.site) else 0)
 
 
 @functools.lru_cache(maxsize=2**17)
@@ -64,7 +66,7 @@ def _other_table_bits(architecture: Architecture, placements: Iterable[Placement
         if slot.site in TOKEN_SITES:
             bits[slot.site] += _own_table_bits(architecture, slot, recipe)
         for step in recipe.steps:
-            owner = slot.layer, input_of(architecture, slot) or slot.site, step.spelling
+            owner = slot.layer, input_of(architecture, slot) or slot.site, slot.heads, step.spelling
             if owner not in counted and not (step.mirrored and slot.site in HEAD_SITES):
                 bits[slot.site] += heads_at(architecture, slot) * step.bits(width_at(architecture, slot))
             counted.add(owner)
@@ -105,8 +107,11 @@ class Sizes:
             return _stored_bits(self.model, self._tensor_name(slot)), values
         return KEPT_BITS * values, values
 
+    def plain_bits(self, slot: Slot) -> float:
+        return (self._plain(slot) if slot.heads else self.plain[slot])[0]
+
     def untabled_bits(self, slot: Slot, recipe: Recipe) -> float:
-        return self.plain[slot][0] if recipe.is_none else _slot_size(self.architecture, slot, recipe, self.context)[0]
+        return self.plain_bits(slot) if recipe.is_none else _slot_size(self.architecture, slot, recipe, self.context)[0]
 
     def bits(self, slot: Slot, recipe: Recipe) -> float:
         """With a cache's share of its tables. Weights' tables belong to their input, and aren't in this."""
@@ -126,7 +131,7 @@ class Sizes:
         bits, cache_tables = dict(self._bits), 0
         for placed in configuration.placements:
             slot = placed.slot
-            bits[placed.site] += self.bits(slot, placed.recipe) - self.plain[slot][0]
+            bits[placed.site] += self.bits(slot, placed.recipe) - self.plain_bits(slot)
             cache_tables += _cache_table_bits(self.architecture, slot, placed.recipe)
         tables = _other_table_bits(self.architecture, configuration.placements)
         for site in WEIGHT_SITES:

@@ -12,13 +12,14 @@ from matplotlib.lines import Line2D
 
 from mxlab.errors import InputError, unknown
 from mxlab.plots import labels, style
+from mxlab.plots.several import Runs, named, panel_for_each
 from mxlab.plots.style import GREY, look, plain, styled
 from mxlab.results import rows as result_rows
 from mxlab.results.display import figure
-from mxlab.results.schema import AXES, NONE, SUMMARIES, run_settings
+from mxlab.results.labels import BASELINE, PADDED
+from mxlab.results.schema import AXES, NONE, SUMMARIES
 from mxlab.sites import SITES
 
-Runs = xr.Dataset | Sequence[xr.Dataset] | Mapping[str, xr.Dataset]
 KL = "KL divergence (nats)"
 MOST_CELLS = 40
 # As a share of the largest size.
@@ -26,28 +27,12 @@ LEAST_SIZE_RANGE = 0.1
 _RING: dict[str, Any] = {"marker": "o", "markersize": 11, "markerfacecolor": "none", "markeredgecolor": GREY}
 
 
-def named(runs: Runs) -> dict[str, xr.Dataset]:
-    """Runs by their models' names and what else sets their KL apart, numbered where those repeat."""
-    if isinstance(runs, Mapping) and not isinstance(runs, xr.Dataset):
-        return dict(runs)
-    listed = [runs] if isinstance(runs, xr.Dataset) else list(runs)
-    described = list(map(run_settings, listed))
-    settings = {"model": "{}", "text": "{}", "context": "context {}", "chunks": "{} chunks"}
-    shown = [key for key in settings if key == "model" or len({own.get(key) for own in described}) > 1]
-    names = [
-        ", ".join(settings[key].format(str(own.get(key, "run")).rstrip("/").rpartition("/")[2]) for key in shown)
-        + (f" ({baseline})" if (baseline := result_rows.quantized_baseline(run)) else "")
-        for run, own in zip(listed, described, strict=True)
-    ]
-    return {f"{name} ({i + 1})" if names.count(name) > 1 else name: listed[i] for i, name in enumerate(names)}
-
-
 def main_recipe(row: pd.Series, first: Sequence[str] = ()) -> str:
     return next((row[site] for site in (*first, *SITES) if row[site] != NONE), NONE)
 
 
 def _format_name(row: pd.Series, first: Sequence[str] = ()) -> str:
-    return main_recipe(row, first).partition(":")[0] + (result_rows.PADDED if row["padded"] else "")
+    return main_recipe(row, first).partition(":")[0] + (PADDED if row["padded"] else "")
 
 
 def _interval(rows: pd.DataFrame, measured: bool) -> np.ndarray:
@@ -166,6 +151,7 @@ def _ticks(names: Sequence[str]) -> tuple[range, list[str]]:
 
 
 @styled
+@panel_for_each
 def heatmap(
     results: xr.Dataset, ax: Axes | None = None, value: str | None = None, rows: str = "k", columns: str = "v"
 ) -> Axes:
@@ -178,7 +164,7 @@ def heatmap(
     complete = (results["kl"].notnull() | results["kl_predicted"].isnull()).all()
     value = value or ("kl" if complete else "kl_predicted")
     table = result_rows.table(results)
-    grid, held = results[value].where(results["label"] != result_rows.BASELINE), []
+    grid, held = results[value].where(results["label"] != BASELINE), []
     for axis in (axis for axis in AXES if axis in grid.dims and axis not in (rows, columns)):
         grid = grid.isel({axis: int(grid.count([other for other in grid.dims if other != axis]).values.argmax())})
         if grid[axis].item() != NONE:

@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 
 from mxlab import files, plots
 from mxlab.errors import InputError
-from mxlab.plots.configurations import named
 from mxlab.plots.layers import BREAKDOWNS
+from mxlab.plots.several import named
 from mxlab.results import display, rows
-from mxlab.results.schema import MIXED, run_settings
+from mxlab.results.schema import MIXED, is_comparison, run_settings
 
 IMAGE_TYPES = ("png", "svg", "pdf")
 _UNDATED = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
@@ -24,14 +24,14 @@ _UNDATED = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 def _drawers(runs: Sequence[xr.Dataset]) -> dict[str, Callable[[], Figure]]:
     first = runs[0]
-    if any("format" in run.coords for run in runs):
+    if any(map(is_comparison, runs)):
         if len(runs) > 1:
             raise InputError("only sweeps can share a plot; plot a comparison by itself")
         return {
             draw.__name__: functools.partial(draw, first)
             for draw in (plots.error_by_cause, plots.block_size, plots.channel_outliers)
         }
-    sizes = list(dict.fromkeys(size for run in runs for size in rows.sizes_in_play(rows.table(run))))
+    sizes = list(dict.fromkeys(size for run in runs for size in rows.sizes_in_play(display.table(run))))
     drawers = {
         "frontier" if size == sizes[0] else f"frontier_{size}": functools.partial(plots.frontier, runs, size=size)
         for size in sizes
@@ -39,7 +39,7 @@ def _drawers(runs: Sequence[xr.Dataset]) -> dict[str, Callable[[], Figure]]:
     drawers["predicted_vs_measured"] = functools.partial(plots.predicted_vs_measured, runs)
     if len(runs) == 1:
         searched = run_settings(first).get("verb") == "optimize"
-        if searched or MIXED in rows.table(first).iloc[-1].to_numpy():
+        if searched or MIXED in display.table(first).iloc[-1].to_numpy():
             drawers["bit_allocation"] = functools.partial(plots.bit_allocation, first)
         if not searched:
             drawers["heatmap"] = functools.partial(plots.heatmap, first)
@@ -60,10 +60,11 @@ def figures(runs: Sequence[xr.Dataset]) -> Iterator[tuple[str, Figure]]:
 def write_plots(runs: Sequence[xr.Dataset], folder: Path, types: Sequence[str] = IMAGE_TYPES) -> dict[str, bytes]:
     """Write the plots, and the table as Markdown and LaTeX. Returns each plot in the first of `types`."""
     files.writable_folder(folder)
-    shown = {name: display.summary(run) for name, run in named(runs).items()}
-    table = (
-        pd.concat(shown, names=["run"]).fillna("").reset_index("run") if len(runs) > 1 else next(iter(shown.values()))
-    )
+    if len(runs) == 1:
+        table = display.summary(runs[0])
+    else:
+        shown = {name: display.summary(run) for name, run in named(runs).items()}
+        table = pd.concat(shown, names=["run"]).fillna("").reset_index("run")
     contents = {"table.md": display.as_markdown(table).encode(), "table.tex": display.as_latex(table).encode()}
     first = {}
     for name, figure in figures(runs):

@@ -5,14 +5,17 @@ import re
 import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib import colors, ticker
+from matplotlib import colors
 from matplotlib.axes import Axes
 
 from mxlab.errors import InputError, unknown
 from mxlab.plots import style
 from mxlab.plots.configurations import KL, main_recipe
+from mxlab.plots.several import panel_for_each
 from mxlab.plots.style import GREY, plain, styled
-from mxlab.results.rows import BASELINE, marked, table
+from mxlab.results.labels import BASELINE
+from mxlab.results.restore import LOST
+from mxlab.results.rows import marked, table
 from mxlab.results.schema import MIXED, NONE
 
 BREAKDOWNS = ("layer", "head", "channel", "tensor", "position")
@@ -26,7 +29,9 @@ def _variable(results: xr.Dataset, *names: str) -> xr.DataArray:
     for name in names:
         if name in results and results[name].notnull().any():
             return results[name]
-    advice = "; use method=predict or method=both" if all(name.startswith("predicted") for name in names) else ""
+    is_predicted = "kl_predicted" in results and results["kl_predicted"].notnull().any()
+    lacks_prediction = all(name.startswith("predicted") for name in names) and not is_predicted
+    advice = "; use method=predict or method=both" if lacks_prediction else ""
     raise InputError(f"these results have no {names[0]}{advice}")
 
 
@@ -42,12 +47,25 @@ def _terms(results: xr.Dataset, variable: xr.DataArray) -> dict[tuple[str, str],
     return found
 
 
+def _in_use(rows: pd.DataFrame, variable: xr.DataArray) -> xr.DataArray:
+    """A selection of configurations leaves the terms of the others' recipes behind."""
+    used = [
+        [
+            bool(rows[site].isin([recipe.partition(" in the basis of ")[0], MIXED, LOST]).any())
+            for site in variable["site"].values
+        ]
+        for recipe in variable["recipe"].values
+    ]
+    return variable.where(xr.DataArray(used, dims=("recipe", "site")))
+
+
 def _name(rows: pd.DataFrame, site: str, recipe: str) -> str:
     return f"{site}={marked(rows, site, recipe)}"
 
 
 def _binned(curve: xr.DataArray, alone: int = 0) -> xr.DataArray:
     """Means over runs of positions, after the first `alone`, which stay as they are."""
+    curve = curve.dropna(curve.dims[0]) if curve.notnull().any() else curve
     (name,), length = curve.dims, curve.size
     edges = np.unique(
         [*range(min(alone, length)), *np.linspace(min(alone, length), length, POSITION_BINS + 1, dtype=int)]
@@ -76,11 +94,13 @@ def _image(ax: Axes, cells: xr.DataArray, site: str | None, recipe: str | None) 
     if across == "tensor":
         ax.set_yticks(range(own.sizes[across]), [plain(name) for name in own[across].values])
     else:
-        ax.yaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
+        style.numbered_by(ax.yaxis, own[across].values)
+    style.numbered_by(ax.xaxis, own["layer"].values)
     return pairs[0][1], pairs[0][0]
 
 
 @styled
+@panel_for_each
 def sensitivity(
     results: xr.Dataset, ax: Axes | None = None, by: str = "layer", site: str | None = None, recipe: str | None = None
 ) -> Axes:
@@ -92,6 +112,7 @@ def sensitivity(
         raise unknown("breakdown", by, BREAKDOWNS)
     variable = _variable(results, f"predicted_by_{by}", *(["sqnr"] if by == "layer" else []))
     (ax,), rows = style.panels(ax, 1, 8.0), table(results)
+    variable = _in_use(rows, variable) if "recipe" in variable.dims else variable
     if by in ("head", "channel", "tensor"):
         title = plain(_name(rows, *_image(ax, variable, site, recipe)), 70)
         return style.finish(ax, title, "layer", by, grid=False, whole_x=True)
@@ -121,6 +142,7 @@ def sensitivity(
 
 
 @styled
+@panel_for_each
 def rotation_gain(results: xr.Dataset, ax: Axes | None = None) -> Axes:
     """By layer, how much each rotated recipe gains over the same one unrotated: in predicted KL, or else in SQNR."""
     variable = _variable(results, "predicted_by_layer", "sqnr")
@@ -143,10 +165,13 @@ def rotation_gain(results: xr.Dataset, ax: Axes | None = None) -> Axes:
 
 
 @styled
+@panel_for_each
 def bit_allocation(results: xr.Dataset, ax: Axes | None = None, configuration: str | None = None) -> Axes:
-    """Bits by layer and site for one configuration: by default the last, which is the plan that `optimize` chose."""
+    """Bits by layer and site for one configuration: by default the last plan, as `optimize` chose it."""
     rows = table(results)
-    label = configuration or rows.index[-1]
+    if rows.empty:
+        raise InputError("these results have no configuration")
+    label = configuration or max(rows.index[::-1], key=lambda own: (own == "plan=optimized", own.startswith("plan=")))
     if label not in rows.index:
         raise unknown("configuration", label, rows.index)
     bits, entries = _variable(results, "bits_by_layer").sel(configuration=label), {}
@@ -154,20 +179,22 @@ def bit_allocation(results: xr.Dataset, ax: Axes | None = None, configuration: s
     sites = [site for site in bits["site"].values if rows[site][label] != NONE and bits.sel(site=site).notnull().any()]
     for index, site in enumerate(sites):
         width = 0.84 / len(sites)
-        centres = bits["layer"] + (index - (len(sites) - 1) / 2) * width
+        centres = np.arange(bits.sizes["layer"]) + (index - (len(sites) - 1) / 2) * width
         entries[site] = ax.bar(centres, bits.sel(site=site), width, color=style.PALETTE[(6, 5, 7, 8, 9)[index % 5]])
     ax.set_xlim(-0.6, bits.sizes["layer"] - 0.4)
+    style.numbered_by(ax.xaxis, bits["layer"].values)
     style.legend(ax, entries)
     return style.finish(ax, plain(label, 70), "layer", "size (bits per value)", whole_x=True)
 
 
 @styled
+@panel_for_each
 def kl_by_position(results: xr.Dataset, ax: Axes | None = None) -> Axes:
     """Measured KL along the context, in bins: a rising line means that error builds up."""
     variable, curves = _variable(results, "kl_by_position"), {}
     for label, row in table(results).drop(BASELINE, errors="ignore").query("kl > 0").iterrows():
-        curve = _binned(variable.sel(configuration=label))
-        curves[str(label)] = main_recipe(row), curve["position"], curve
+        if (curve := _binned(variable.sel(configuration=label))).notnull().any():
+            curves[str(label)] = main_recipe(row), curve["position"], curve
     if not curves:
         raise InputError("these results have no measured KL")
     (ax,) = style.panels(ax, 1, 8.0)

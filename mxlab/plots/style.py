@@ -61,9 +61,23 @@ def panels(ax: Axes | None, count: int = 1, width: float = 6.4, height: float = 
     """The caller's axes, or `count` new ones side by side."""
     if ax is not None:
         return [ax]
-    figure = Plot((width * count, height), layout="constrained")
+    return _grid(1, count, width, height)
+
+
+def stacked_panels(count: int) -> list[Axes]:
+    return _grid(count, 1, 8.0, 4.2)
+
+
+def _grid(rows: int, columns: int, width: float, height: float) -> list[Axes]:
+    figure = Plot((width * columns, height * rows), layout="constrained")
     FigureCanvasAgg(figure)
-    return list(figure.subplots(1, count, squeeze=False)[0])
+    return list(figure.subplots(rows, columns, squeeze=False).flat)
+
+
+def numbered_by(axis: Axis, labels: Any) -> None:
+    """For marks at 0, 1, 2, … that stand for these labels, which a selection may have thinned."""
+    axis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
+    axis.set_major_formatter(lambda place, _: str(labels[int(place)]) if place in range(len(labels)) else "")
 
 
 def plain(text: object, width: int = 44) -> str:

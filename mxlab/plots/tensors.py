@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 
 from mxlab.errors import InputError
 from mxlab.plots import style
+from mxlab.plots.several import panel_for_each
 from mxlab.plots.style import plain, styled
-from mxlab.results.rows import PADDED
+from mxlab.results.labels import PADDED
 
 CAUSES = {"grid": "grid rounding", "scale": "scale rounding", "clipping": "clipping", "flush": "flush to zero"}
 _SHADES = ("#d9d9d9", "#9e9e9e", "#332288", "#DDCC77")
@@ -18,13 +19,14 @@ MOST_TENSORS = 6
 
 def _pooled(results: xr.Dataset, *factors: str) -> xr.DataArray:
     """The product of some variables, averaged over the tensors by their sizes."""
-    if "nmse" not in results or "format" not in results.dims:
+    if "nmse" not in results:
         raise InputError("this plot takes the results of compare")
     product = results[list(factors)].to_dataarray().prod("variable", skipna=False)
-    return product.weighted(results["value_count"]).mean("tensor") if "tensor" in product.dims else product
+    return product.weighted(results["value_count"].fillna(0)).mean("tensor") if "tensor" in product.dims else product
 
 
 @styled
+@panel_for_each
 def error_by_cause(results: xr.Dataset, ax: Axes | None = None) -> Axes:
     """Each format's squared error, split by cause, with its size and SQNR."""
     total = _pooled(results, "nmse")
@@ -48,6 +50,7 @@ def error_by_cause(results: xr.Dataset, ax: Axes | None = None) -> Axes:
 
 
 @styled
+@panel_for_each
 def block_size(results: xr.Dataset, ax: Axes | None = None) -> Axes:
     """SQNR against block length, with a curve for each recipe that was compared at several `block=N`."""
     curves: dict[str, dict[int, float]] = {}
@@ -71,10 +74,11 @@ def block_size(results: xr.Dataset, ax: Axes | None = None) -> Axes:
 
 
 @styled
+@panel_for_each
 def channel_outliers(results: xr.Dataset, ax: Axes | None = None) -> Axes:
     """Each channel's RMS over the median channel's, for the tensors with the largest outliers."""
-    if "channel_rms" not in results:
-        raise InputError("this plot takes the results of compare")
+    if "channel_rms" not in results or "channel" not in results.dims:
+        raise InputError("this plot takes the results of compare, with their channels")
     rms = results["channel_rms"] if "tensor" in results.dims else results["channel_rms"].expand_dims(tensor=["tensor"])
     relative = (rms / rms.median("channel")).where(rms > 0)
     relative = relative.where(np.isfinite(relative)).dropna("tensor", how="all")

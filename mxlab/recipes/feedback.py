@@ -1,7 +1,9 @@
-"""GPTQ for any format: columns are rounded one by one, under fixed scales, and later ones absorb the error."""
+"""GPTQ for any format: columns are rounded in turn, under fixed scales, and later ones absorb the error.
+
+Columns that a format codes together take their turn together, as in QuIP#'s BlockLDLQ (arXiv 2402.04396).
+"""
 
 import contextlib
-import functools
 from typing import NamedTuple
 
 import jax
@@ -11,8 +13,7 @@ import scipy.linalg
 from jax import Array, lax
 
 from mxlab.errors import InputError
-from mxlab.formats.format import Blocks, Fields, Format
-from mxlab.formats.geometry import Geometry
+from mxlab.recipes.columns import Columns
 
 BATCH = 32
 
@@ -34,47 +35,59 @@ def _factored(products: np.ndarray, order: np.ndarray) -> np.ndarray:
     raise InputError("a layer's inputs overflow float32 when squared, so gptq can't be calibrated")
 
 
-def feedback(products: np.ndarray) -> Feedback:
+def _batch(group: int) -> int:
+    """The columns whose errors are gathered in one matrix product."""
+    return max(BATCH // group, 1) * group
+
+
+def feedback(products: np.ndarray, group: int) -> Feedback:
     """From H = E[x xᵀ], already damped.
 
-    With H = (I + A) D (I + A)ᵀ and A strictly upper, adding A[k, j] times column k's total error to column j is
-    GPTQ's update, and needs no inverse.
+    With H = (I + A) D (I + A)ᵀ, A strictly upper and D diagonal, both in blocks of `group`, adding A[k, j] times
+    column k's total error to column j is GPTQ's update, and needs no inverse.
     """
-    order = np.argsort(-np.diag(products), kind="stable")
-    upper = _factored(products, order[::-1])[::-1, ::-1]
-    shares = np.tril(upper / np.diag(upper)[:, None], -1).astype(np.float32)
-    padding = -len(order) % BATCH
+    importance = np.diag(products)
+    if missing := -len(products) % group:
+        # Padding meets no input, so it is free of the other columns and its error weighs next to nothing.
+        products = scipy.linalg.block_diag(products, importance.min() * np.eye(missing, dtype=products.dtype))
+    turns = np.argsort(-np.diag(products).reshape(-1, group).sum(-1), kind="stable")
+    order = (turns[:, None] * group + np.arange(group)).reshape(-1)
+    factor = _factored(products, order[::-1])[::-1, ::-1]
+    turn = np.arange(len(order)) // group
+    if group == 1:
+        unit = factor / np.diag(factor)[:, None]
+    else:
+        rows = factor.reshape(len(turns), group, -1)
+        unit = np.linalg.solve(np.einsum("gigj->gij", rows.reshape(len(turns), group, -1, group)), rows)
+    shares = np.where(turn[:, None] > turn, unit.reshape(factor.shape), 0).astype(np.float32)
+    padding = -len(order) % _batch(group)
     return Feedback(jnp.asarray(np.pad(order, (0, padding)), jnp.int32), jnp.asarray(np.pad(shares, (0, padding))))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def compensated(fmt: Format, weight: Array, fields: Fields, tensor_scale: Array | None, plan: Feedback) -> Array:
-    """The values whose plain rounding under `fields` is GPTQ's result."""
-    geometry, (rows, width) = Geometry(fmt, weight.shape), weight.shape
-    tall, wide = geometry.tile
-    by_column = {
-        name: codes.reshape(*geometry.block_counts, -1).repeat(tall, 0)[:rows].swapaxes(0, 1)
-        for name, codes in fields.items()
-    }
-    columns = weight.T[plan.order]
-
-    def rounded(values: Array, column: Array) -> Array:
-        block = jnp.broadcast_to(values[:, None], (rows, wide if fmt.scheme.positional else 1))
-        own = {name: codes[column // wide] for name, codes in by_column.items()}
-        result = fmt.scheme.requantize(fmt, Blocks(block, jnp.abs(block[:, :1]), tensor_scale), own)
-        return result[:, column % block.shape[1]]
+@jax.jit
+def compensated(weight: Array, rounder: Columns, plan: Feedback) -> Array:
+    """The values whose plain rounding by `rounder` is GPTQ's result."""
+    (rows, width), group = weight.shape, rounder.format.group
+    size, whole = _batch(group), width + -width % group
+    columns = jnp.pad(weight, [(0, 0), (0, whole - width)]).T[plan.order]
 
     def batch(errors: Array, start: Array) -> tuple[Array, Array]:
-        exact, shares, order = (lax.dynamic_slice_in_dim(x, start, BATCH) for x in (columns, plan.shares, plan.order))
+        exact, shares, order = (lax.dynamic_slice_in_dim(x, start, size) for x in (columns, plan.shares, plan.order))
         wanted = exact + jnp.matmul(shares, errors, precision="highest")
-        within = lax.dynamic_slice_in_dim(shares, start, BATCH, 1)
+        within = lax.dynamic_slice_in_dim(shares, start, size, 1)
 
-        def column(own_errors: Array, index: Array) -> tuple[Array, Array]:
-            values = wanted[index] + jnp.matmul(within[index], own_errors, precision="highest")
-            return own_errors.at[index].set(exact[index] - rounded(values, order[index])), values
+        def turn(own_errors: Array, first: Array) -> tuple[Array, Array]:
+            own_exact, own_wanted, own_shares, places = (
+                lax.dynamic_slice_in_dim(x, first, group) for x in (exact, wanted, within, order)
+            )
+            values = own_wanted + jnp.matmul(own_shares, own_errors, precision="highest")
+            # The encoder will pad with zeros, whatever is wanted there.
+            values = values if whole == width else jnp.where(places[:, None] < width, values, 0)
+            error = own_exact - rounder.nearest(values.T, places[0]).T
+            return lax.dynamic_update_slice_in_dim(own_errors, error, first, 0), values
 
-        own_errors, values = lax.scan(column, jnp.zeros_like(exact), jnp.arange(BATCH))
+        own_errors, values = lax.scan(turn, jnp.zeros_like(exact), jnp.arange(0, size, group))
         return lax.dynamic_update_slice_in_dim(errors, own_errors, start, 0), values
 
-    values = lax.scan(batch, jnp.zeros_like(columns), jnp.arange(0, len(columns), BATCH))[1]
-    return values.reshape(-1, rows)[jnp.argsort(plan.order[:width])].T
+    values = lax.scan(batch, jnp.zeros_like(columns), jnp.arange(0, len(columns), size))[1]
+    return values.reshape(-1, rows)[jnp.argsort(plan.order[:whole])[:width]].T

@@ -1,97 +1,25 @@
-"""The text form of a recipe, `name:option=value:flag`, and the names that users define."""
+"""The text form of a recipe, `name:option=value:flag`."""
 
 import functools
-import os
-import re
-import runpy
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from mxlab.errors import InputError, unknown
 from mxlab.formats import custom
-from mxlab.formats.catalogue import ALIASES, CATALOGUE, Entry
+from mxlab.formats.catalogue import Entry
 from mxlab.formats.format import Format
-from mxlab.options import definitions_in, is_script
 from mxlab.recipes import values
+from mxlab.recipes.definitions import NO_DEFINITIONS, Definitions
 from mxlab.recipes.layout import CacheLayout
 from mxlab.recipes.recipe import Recipe
-from mxlab.recipes.roundings import ROUNDINGS, Rounding
+from mxlab.recipes.roundings import Rounding
 from mxlab.recipes.step import FITTED, Part, Step
-from mxlab.recipes.steps import STEPS
 from mxlab.recipes.steps.matrices import Wush
 from mxlab.recipes.steps.orthogonal import Rotate
-from mxlab.sites import ARRAY, CACHE_SITES, TOKEN_SITES, WEIGHT_SITES
+from mxlab.recipes.vocabulary import FORMAT_OPTIONS, OPTION_SITES, PARTS
+from mxlab.sites import ARRAY, TOKEN_SITES, WEIGHT_SITES
 
-_PARTS: dict[str, type[Part]] = {kind.name: kind for kind in (*STEPS, *ROUNDINGS)}
-# The other options beyond a format's, and where they may stand. `rope` leaves V alone, so one recipe can serve both.
-_SETTINGS = {"imatrix": (*CACHE_SITES, "weights", ARRAY)} | dict.fromkeys(
-    ("sink", "recent", "rope", "axis"), CACHE_SITES
-)
-_FORMAT_OPTIONS = (*custom.OPTIONS, "variant")
 Options = dict[str, str | None]
-
-_BUILT_IN = CATALOGUE | {alias: CATALOGUE[target] for alias, target in ALIASES.items()}
-_defined: dict[str, Entry] = {}
-
-
-def user_entry(name: str, definition: Mapping[str, Any]) -> Entry:
-    if not (isinstance(name, str) and re.fullmatch(r"[^\s:,]+", name)):
-        raise InputError(f"the format name {name!r} must be one word, without ':' or ','")
-    if name.lower() in _BUILT_IN:
-        raise InputError(f"{name!r} is a built-in format; give yours another name")
-    try:
-        plain = {
-            key: np.asarray(value).tolist() if np.ndim(value) or isinstance(value, np.generic) else value
-            for key, value in definition.items()
-        }
-        return Entry(custom.from_definition(plain), "your own", "", definition=plain)
-    except InputError as error:
-        raise InputError(f"format {name!r}: {error}") from None
-
-
-def define_format(name: str, **definition: Any) -> str:
-    """Name a format of your own, for use in any recipe. Returns the name.
-
-    element: "eXmY", "intN" or a list of levels.
-    block: a length (32), a tile such as "16x16", or "row".
-    scale_type: "e8m0" (the default), "f16" (a list's default), "bf16", "f32", "eXmY" or "ueXmY".
-    scale: a rule's name, or a jax.numpy function from [blocks, values] to each block's scale, which multiplies
-        the levels: peak / 7 for int4.
-    ties, rounding, tensor_scale: as in a recipe.
-    """
-    _defined[name] = user_entry(name, definition)
-    return name
-
-
-def _defined_by_script(script: Path) -> dict[str, Entry]:
-    """What the user's script gives to define_format. Those names don't outlast the run that asked for them."""
-    before = dict(_defined)
-    if not script.is_file():
-        raise InputError(f"there is no file {script}")
-    try:
-        runpy.run_path(str(script))
-        found = {name: entry for name, entry in _defined.items() if entry is not before.get(name)}
-    except Exception as error:  # the script is the user's, and may raise anything
-        raise InputError(f"can't run {script}: {type(error).__name__}: {error}") from error
-    finally:
-        _defined.clear()
-        _defined.update(before)
-    if not found:
-        raise InputError(f"{script} defines nothing; it must call mxlab.define_format when imported")
-    return found
-
-
-def user_entries(formats: Any = None, define: str | os.PathLike[str] | None = None) -> dict[str, Entry]:
-    """The formats of a `define` option, which is a script or a TOML file, and those of a `formats` option."""
-    entries = {}
-    if define:
-        path = Path(define).expanduser()
-        entries = _defined_by_script(path) if is_script(path) else user_entries(definitions_in(path))
-    return entries | {name: user_entry(name, own) for name, own in custom.definitions(formats or {}).items()}
 
 
 def _split(text: str) -> Options:
@@ -105,7 +33,7 @@ def _split(text: str) -> Options:
 
 
 def _format(entry: Entry, options: Options, site: str) -> Format:
-    given = {name: values.given(name, options[name]) for name in _FORMAT_OPTIONS if name in options}
+    given = {name: values.given(name, options[name]) for name in FORMAT_OPTIONS if name in options}
     variant = given.pop("variant", entry.weight_variant if site in WEIGHT_SITES else None)
     if variant and variant not in entry.variants:
         raise unknown("variant", variant, entry.variants) if entry.variants else InputError("it has no variants")
@@ -145,56 +73,77 @@ def ordered(steps: Iterable[Step]) -> tuple[Step, ...]:
     return tuple(by_name.values())
 
 
-def _build(entry: Entry, options: Options, site: str) -> Recipe:
-    sites = _SETTINGS | {name: kind.sites for name, kind in _PARTS.items()}
+def _rounding(parts: Iterable[Part], fmt: Format, layout: CacheLayout) -> Rounding | None:
+    roundings = [part for part in parts if isinstance(part, Rounding)]
+    if not roundings:
+        return None
+    first, *others = roundings
+    if others:
+        raise InputError(f"{first.name} and {others[0].name} each choose the codes; choose one")
+    if fmt.stochastic:
+        raise InputError(f"{first.name} rounds to nearest; leave out rounding=stochastic")
+    if layout.along_tokens:
+        raise InputError(f"with axis=tokens, the rounding {first.name} could read later tokens")
+    return first
+
+
+def _build(entry: Entry, options: Options, site: str, own: Mapping[str, Part]) -> Recipe:
     for name in options:
-        if name not in sites and name not in _FORMAT_OPTIONS:
-            raise unknown("option", name, (*_FORMAT_OPTIONS, *sites))
-        if site not in sites.get(name, [site]):
-            places = ", ".join(place for place in sites[name] if place != ARRAY)
+        if name in own:
+            values.flag(name, options[name])
+        elif site not in OPTION_SITES[name]:
+            places = ", ".join(place for place in OPTION_SITES[name] if place != ARRAY)
             raise InputError(
                 f"{name} is a step of a sweep's {places}, not of {'a lone array' if site == ARRAY else site}"
             )
     fmt = _format(entry, options, site)
 
     def parsed(given: Mapping[str, str | None]) -> list[Part]:
-        return [part for name in given if name in _PARTS and (part := _PARTS[name].parse(given[name], site, fmt))]
+        return [part for name in given if name in PARTS and (part := PARTS[name].parse(given[name], site, fmt))]
 
-    parts = parsed(options)
-    parts += parsed({name: own for part in parts for name, own in part.implies(fmt).items() if name not in options})
-    rounding = next((part for part in parts if isinstance(part, Rounding)), None)
-    steps, separate = ordered(p for p in parts if isinstance(p, Step)), options.get("tensor_scale") == "separate"
-    return Recipe(
-        fmt, steps, rounding, _layout(options, site, fmt), "imatrix" in options, separate and site == "weights"
-    )
+    parts = [*parsed(options), *own.values()]
+    parts += parsed({name: value for part in parts for name, value in part.implies(fmt).items() if name not in options})
+    steps, layout = ordered(part for part in parts if isinstance(part, Step)), _layout(options, site, fmt)
+    separate = options.get("tensor_scale") == "separate" and site == "weights"
+    return Recipe(fmt, steps, _rounding(parts, fmt, layout), layout, "imatrix" in options, separate)
 
 
-def find_entry(name: str, formats: Mapping[str, Entry]) -> Entry | None:
-    tables = (formats, _defined, _BUILT_IN)
-    return next((table[own] for own in (name, name.lower()) for table in tables if own in table), None)
+@functools.lru_cache(maxsize=4096)
+def _parse(entry: Entry, own: tuple[Part, ...], text: str, site: str) -> Recipe:
+    options = _split(text.partition(":")[2])
+    defaults = {} if options.get("rotate") in ("none", "0") else _split(entry.steps)
+    if "wush" in options and options.get("rotate") in ("none", "0"):
+        del options["rotate"]
+    return replace(_build(entry, defaults | options, site, {part.name: part for part in own}), text=text, entry=entry)
 
 
-def parse_recipe(text: str, site: str = ARRAY, formats: Mapping[str, Entry] | None = None) -> Recipe:
-    """The recipe that `text` means at `site`. `formats` adds names beyond the catalogue's and define_format's."""
+@functools.lru_cache(maxsize=4096)
+def _other_words(options: str) -> list[str]:
+    return [name for name in _split(options) if name not in OPTION_SITES]
+
+
+def own_parts(text: str, defined: Definitions) -> tuple[Part, ...]:
+    """The user's steps and roundings that a recipe names, as written."""
+    found = []
+    for name in _other_words(text.partition(":")[2]):
+        if (part := defined.part(name)) is None:
+            raise unknown("option", name, (*OPTION_SITES, *defined.known.parts))
+        found.append(part)
+    return tuple(found)
+
+
+def parse_recipe(text: str, site: str = ARRAY, defined: Definitions = NO_DEFINITIONS) -> Recipe:
+    """The recipe that `text` means at `site`. `defined` adds names beyond those that this process has defined."""
     if not isinstance(text, str):
         raise InputError(f"a recipe is text such as 'mxfp4:rotate=32', not {text!r}")
     text = text.strip()
     name = text.partition(":")[0].strip()
-    entry = find_entry(name, formats or {})
-    if entry is None and name.partition("=")[0].lower() in (*_PARTS, *_SETTINGS, *custom.OPTIONS):
+    entry = defined.entry(name)
+    if entry is None and name.partition("=")[0].lower() in (*OPTION_SITES, *defined.known.parts):
         raise InputError(f"{name!r} is an option, and joins its format with a colon, as in mxfp4:{name}")
     if entry is None:
-        raise unknown("format", name.lower(), {**_BUILT_IN, **_defined, **(formats or {})})
-    return _parse(entry, text, site)
-
-
-@functools.lru_cache(maxsize=4096)
-def _parse(entry: Entry, text: str, site: str) -> Recipe:
+        raise unknown("format", name.lower(), defined.known.formats)
     try:
-        options = _split(text.partition(":")[2])
-        defaults = {} if options.get("rotate") in ("none", "0") else _split(entry.steps)
-        if "wush" in options and options.get("rotate") in ("none", "0"):
-            del options["rotate"]
-        return replace(_build(entry, defaults | options, site), text=text, entry=entry)
+        return _parse(entry, own_parts(text, defined), text, site)
     except InputError as error:
         raise InputError(f"recipe {text!r}: {error}") from None

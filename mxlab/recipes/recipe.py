@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mxlab.formats.catalogue import CATALOGUE, Entry
@@ -11,7 +11,7 @@ from mxlab.formats.format import Format
 from mxlab.formats.geometry import Geometry
 from mxlab.recipes.layout import CacheLayout
 from mxlab.recipes.roundings import Rounding
-from mxlab.recipes.step import Part, Step
+from mxlab.recipes.step import Part, Place, Step, require_linear
 from mxlab.sites import CACHE_SITES, TOKEN_SITES
 
 # Unquantized values are float32 in the simulation, and counted as engines hold them.
@@ -20,7 +20,10 @@ KEPT_BITS = 16
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """Recipes are equal if their spellings are. `text` is as typed, and `entry` is what its first word stood for."""
+    """Recipes are equal if their spellings and users' definitions are.
+
+    `text` is as typed, and `entry` is what its first word stood for.
+    """
 
     format: Format
     steps: tuple[Step, ...] = ()
@@ -38,7 +41,7 @@ class Recipe:
         return hash(self.spelling)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Recipe) and self.spelling == other.spelling
+        return isinstance(other, Recipe) and (self.spelling, self.identities) == (other.spelling, other.identities)
 
     @functools.cached_property
     def spelling(self) -> str:
@@ -47,6 +50,10 @@ class Recipe:
         flags = {"imatrix": self.imatrix, "tensor_scale=separate": self.separate_scales}
         words += [word for word, is_set in flags.items() if is_set] + self.layout.spelling
         return ":".join([*words, self.rounding.spelling] if self.rounding else words)
+
+    @functools.cached_property
+    def identities(self) -> tuple[str, ...]:
+        return tuple(part.identity for part in self.parts if part.identity)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -74,9 +81,26 @@ class Recipe:
             kinds |= {"gradients"} if site in CACHE_SITES else {"moments", "products"} if self.steps else {"moments"}
         return kinds
 
-    def check(self, site: str, width: int) -> str:
-        """Refuse a place that it doesn't fit. Returns the hashes of users' functions there."""
-        return "".join(part.check(site, width) for part in self.parts)
+    def at(self, place: Place) -> "Recipe":
+        """The recipe as it is at a place, if it fits there. Only users' parts change with that."""
+        steps = tuple(step.at(place, self.format) for step in self.steps)
+        rounding = self.rounding and self.rounding.at(place, self.format)
+        return replace(self, steps=steps, rounding=rounding) if self.identities else self
+
+    def check_chain(self) -> None:
+        """Refuse placed parts that can't follow one another."""
+        for index, part in enumerate(self.parts):
+            part.check_chain(self.steps[:index])
+        if self.imatrix:
+            require_linear(self.steps, "imatrix")
+
+    @property
+    def is_linear(self) -> bool:
+        return all(step.is_linear for step in self.steps)
+
+    @property
+    def is_random(self) -> bool:
+        return self.format.stochastic or bool(self.rounding and self.rounding.is_random)
 
     def table_bits(self, width: int) -> int:
         """Its steps' tables, for one head or one input."""
@@ -89,6 +113,11 @@ class Recipe:
             return 1
         struct = self.format.ggml if self.format.layout == "ggml" else None
         return self.format.tile(0)[1] * (struct.blocks if struct else 1)
+
+    @property
+    def selection(self) -> tuple[int, int, int]:
+        """What decides which tokens a query sees unquantized: sink, recent and the group."""
+        return self.layout.sink, self.layout.recent, self.token_group
 
     def token_geometry(self, width: int) -> Geometry:
         """The blocks of one token, or of one group of tokens."""

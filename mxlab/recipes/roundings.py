@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mxlab.errors import InputError
 from mxlab.formats import codec, exact
 from mxlab.formats.format import Blocks, Fields, Format
 from mxlab.formats.geometry import Geometry
 from mxlab.recipes import feedback, values
+from mxlab.recipes.columns import Columns
 from mxlab.recipes.statistics import Statistics
-from mxlab.recipes.step import Basis, Part
+from mxlab.recipes.step import Basis, Part, Step, require_linear
 
 DAMPING = 0.01
 # MR-GPTQ's scale search: shrink factors, and the power of the error.
@@ -41,14 +41,21 @@ def damped_products(statistics: Statistics, basis: Basis) -> np.ndarray:
     return np.asarray(basis.partner_products(products + np.diag(damping)))
 
 
+def damped(hessian: Any) -> Array:
+    """With a little more on the diagonal of each [n, n], so that it can be inverted."""
+    typical = jnp.einsum("...ii->...i", hessian).mean(-1)[..., None, None]
+    return hessian + DAMPING * jnp.where(typical > 0, typical, 1) * jnp.eye(hessian.shape[-1])
+
+
 @dataclass(frozen=True)
 class Rounding(Part):
     """Chooses a format's fields and the values to round under them. Any decoder of the format reads the result."""
 
     asks_of_engine: ClassVar[str | None] = None
+    is_random: ClassVar[bool] = False
 
-    def prepare(self, fmt: Format, products: np.ndarray) -> Any:
-        """What `choose` wants of the input's damped second moments, if `needs` asks for them."""
+    def prepare(self, fmt: Format, products: Any) -> Any:
+        """What `choose` wants of the damped hessian, if it `needs` anything."""
 
     def choose(self, fmt: Format, x: Array, blocks: Blocks, model: Any, key: Array | None) -> tuple[Array, Fields]:
         raise NotImplementedError
@@ -83,8 +90,6 @@ class Gptq(Rounding):
 
     @classmethod
     def parse(cls, value: str | None, site: str, fmt: Format) -> Self:
-        if fmt.stochastic:
-            raise InputError("gptq rounds to nearest; leave out rounding=stochastic")
         return cls(values.choice(cls.name, value or "plain", "plain", "mr") == "mr")
 
     @property
@@ -94,18 +99,32 @@ class Gptq(Rounding):
     def implies(self, fmt: Format) -> Mapping[str, str]:
         return {"rotate": str(fmt.tile(32)[1])} if self.shrinks else {}
 
+    def check_chain(self, earlier: tuple[Step, ...]) -> None:
+        require_linear(earlier, self.name)
+
     def needs(self, site: str) -> set[str]:
         return {"moments", "products"}
 
     def prepare(self, fmt: Format, products: np.ndarray) -> feedback.Feedback:
-        return feedback.feedback(products)
+        return feedback.feedback(products, fmt.group)
 
     def choose(self, fmt: Format, x: Array, blocks: Blocks, model: Any, key: Array | None) -> tuple[Array, Fields]:
         fields = _shrunk_fields(fmt, blocks) if self.shrinks and not fmt.searches else codec.fit(fmt, blocks)[1]
-        return feedback.compensated(fmt, x, fields, blocks.tensor_scale, model), fields
+        return feedback.compensated(x, Columns.of(fmt, x.shape, fields, blocks.tensor_scale), model), fields
 
 
 ROUNDINGS: tuple[type[Rounding], ...] = (Gptq,)
+
+
+def chosen(
+    fmt: Format, rounding: Rounding | None, x: Array, blocks: Blocks, model: Any, key: Array | None
+) -> tuple[Blocks, Array, Fields]:
+    """The blocks that were rounded in place of x's, their levels and their fields."""
+    if rounding is None:
+        return blocks, *codec.fit(fmt, blocks)
+    moved, fields = rounding.choose(fmt, x, blocks, model, key)
+    blocks = blocks._replace(values=Geometry(fmt, x.shape).to_blocks(moved))
+    return blocks, fmt.scheme.round(fmt, blocks, fields), fields
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -113,12 +132,6 @@ def encode(
     fmt: Format, rounding: Rounding | None, x: Array, guide: codec.Guide, model: Any
 ) -> tuple[codec.Encoded, Array]:
     """The codes, and the codec's losses."""
-    blocks = codec.to_blocks(fmt, x, guide)
-    if rounding is None:
-        levels, fields = codec.fit(fmt, blocks)
-    else:
-        moved, fields = rounding.choose(fmt, x, blocks, model, guide.key)
-        blocks = blocks._replace(values=Geometry(fmt, x.shape).to_blocks(moved))
-        levels = fmt.scheme.round(fmt, blocks, fields)
+    blocks, levels, fields = chosen(fmt, rounding, x, codec.to_blocks(fmt, x, guide), model, guide.key)
     losses = codec.losses(fmt, x.shape, blocks, fields, fmt.scheme.restore(fmt, levels, fields, blocks.tensor_scale))
     return codec.to_encoded(fmt, levels, fields, blocks.tensor_scale), losses

@@ -1,10 +1,15 @@
 """What calibration saw at one place, for steps and roundings to read."""
 
 import abc
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from mxlab.sites import ARRAY
 
 
 class Moments(NamedTuple):
@@ -29,6 +34,9 @@ class Statistics(abc.ABC):
 
     site: str
     place: str
+    layer: int | None
+    width: int
+    heads = 1
 
     @abc.abstractmethod
     def moments(self) -> Moments: ...
@@ -36,6 +44,14 @@ class Statistics(abc.ABC):
     @abc.abstractmethod
     def products(self) -> np.ndarray:
         """E[x xᵀ]."""
+
+    def of_the_tensor(self) -> "Statistics":
+        """For a weight, those of its own rows."""
+        return self
+
+    def hessian(self) -> np.ndarray:
+        """H, for which an error δ in one row costs about δᵀ H δ, up to a factor."""
+        raise NotImplementedError
 
     def gradient_products(self) -> np.ndarray:
         """E[g gᵀ], for the gradient g that predicts KL."""
@@ -48,6 +64,27 @@ class Statistics(abc.ABC):
     def weights(self) -> list[Array]:
         """The matrices that share this input."""
         raise NotImplementedError
+
+
+class RowStatistics(Statistics):
+    """Of a matrix that `slabs` gives some rows at a time. `importance` weighs its columns; by default alike."""
+
+    def __init__(self, slabs: Callable[[], Iterable[Any]], width: int, importance: Array | None = None) -> None:
+        self.slabs, self.width, self.importance = slabs, width, importance
+        self.site, self.place, self.layer = ARRAY, ARRAY, None
+
+    def moments(self) -> Moments:
+        sums = [(len(x), x.sum(0), abs(x).sum(0), (x * x).sum(0), abs(x).max(0)) for x in self.slabs()]
+        counts, *totals, peaks = zip(*sums, strict=True)
+        count, peak = sum(counts), functools.reduce(jnp.maximum, peaks)
+        means: list[Any] = [sum(parts) / count for parts in totals]
+        return Moments._make([count, *means, peak, peak])
+
+    def products(self) -> Any:
+        return sum(jnp.matmul(x.T, x, precision="highest") for x in self.slabs()) / self.moments().tokens
+
+    def hessian(self) -> Any:
+        return jnp.diag(jnp.ones(self.width) if self.importance is None else self.importance)
 
 
 def floored(sizes: np.ndarray, share: float = 1e-4) -> np.ndarray:

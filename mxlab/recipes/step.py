@@ -11,13 +11,23 @@ from jax import Array
 
 from mxlab.errors import InputError
 from mxlab.formats.format import Format
+from mxlab.recipes import values
 from mxlab.recipes.statistics import Statistics
 
 # A step's calibrated arrays, as a pytree. In attention each has heads on its first axis.
 Tables = Any
 TABLE_BITS = 16
-# Steps act in this order, however they are written. A recipe has at most one that is FITTED.
+# Steps act in this order, however they are written. A recipe has at most one that is FITTED. A user's are OWN.
 CENTRE, FITTED, OWN, ORDER, SIGNS, ROTATION = range(6)
+
+
+class Place(NamedTuple):
+    """Where a recipe acts. `shape` is a weight's or an array's, and elsewhere one token's in one head."""
+
+    site: str
+    shape: tuple[int, int]
+    name: str
+    layer: int | None = None
 
 
 @dataclass(frozen=True)
@@ -28,11 +38,14 @@ class Part:
     sites: ClassVar[tuple[str, ...]]
     # None says that a stock file can hold the result. Export refuses anything else.
     asks_of_engine: ClassVar[str | None] = "undo a change of basis that it doesn't know"
+    # Two of a user's definitions can have one spelling. This tells them apart, within a process and its workers.
+    identity: ClassVar[str] = ""
 
     @classmethod
     def parse(cls, value: str | None, site: str, fmt: Format) -> "Self | None":
         """From the option's value. None leaves the part out."""
-        raise NotImplementedError
+        values.flag(cls.name, value)
+        return cls()
 
     def implies(self, fmt: Format) -> Mapping[str, str | None]:
         """Options that come with it, unless the recipe sets them."""
@@ -47,9 +60,12 @@ class Part:
         """The kinds of statistics to gather beforehand: "moments", "products" or "gradients"."""
         return set()
 
-    def check(self, site: str, width: int) -> str:
-        """Refuse a place that it doesn't fit. Returns a hash of what a user's function computes there."""
-        return ""
+    def at(self, place: Place, fmt: Format) -> Self:
+        """The part as it is at a place, if it fits there."""
+        return self
+
+    def check_chain(self, earlier: tuple["Step", ...]) -> None:
+        """Refuse steps that it can't follow."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +76,8 @@ class Step(Part):
     rank: ClassVar[int]
     # Whether the tables are the weights', even where the step is written on activations.
     belongs_to_weights: ClassVar[bool] = True
+    # Up to a shift. Only such a step has a mirror, and lets second moments follow it.
+    is_linear: ClassVar[bool] = True
 
     @property
     def unmirrored(self) -> Self:
@@ -81,7 +99,8 @@ class Step(Part):
         """The stored size of one head's tables."""
         return 0
 
-    def fit(self, statistics: Statistics, recipe_steps: tuple["Step", ...], seed: int) -> Tables:
+    def fit(self, statistics: Statistics, recipe_steps: tuple["Step", ...], earlier: "Basis") -> Tables:
+        """`statistics` are of the tensor as it is before the `earlier` steps."""
         return None
 
     def enter(self, x: Array, tables: Tables, seed: int) -> Array:
@@ -90,7 +109,7 @@ class Step(Part):
     def leave(self, y: Array, tables: Tables, seed: int) -> Array:
         raise NotImplementedError
 
-    def importance(self, by_channel: Array) -> Array:
+    def importance(self, by_channel: Array, tables: Tables) -> Array:
         """A weight for each channel, as it is after the step."""
         raise InputError(f"an array's imatrix can't follow its columns through the step {self.name}")
 
@@ -117,10 +136,18 @@ def _leave(steps: tuple[Step, ...], seed: int, y: Array, tables: tuple[Tables, .
     return y
 
 
-class Basis(NamedTuple):
-    steps: tuple[Step, ...] = ()
+def require_linear(steps: tuple[Step, ...], reader: str) -> None:
+    for step in steps:
+        if not step.is_linear:
+            raise InputError(f"{reader} reads second moments, which can't follow {step.name}: that step isn't linear")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Basis:
+    steps: tuple[Step, ...] = field(default=(), metadata={"static": True})
     tables: tuple[Tables, ...] = ()
-    seed: int = 0
+    seed: int = field(default=0, metadata={"static": True})
 
     @classmethod
     def without_tables(cls, steps: tuple[Step, ...], seed: int) -> "Basis":
@@ -140,4 +167,5 @@ class Basis(NamedTuple):
     def partner_products(self, products: Any) -> Array:
         """The second moments [..., n, n] of a partner, as it is once this tensor has entered."""
         dual, rows = self.dual(), jnp.moveaxis(jnp.asarray(products, "float32"), -2, 0)
-        return jnp.moveaxis(dual.enter(dual.enter(rows).swapaxes(0, -1)), 0, -2)
+        shift = dual.enter(jnp.zeros_like(rows[:1]))
+        return jnp.moveaxis(dual.enter((dual.enter(rows) - shift).swapaxes(0, -1)) - shift, 0, -2)

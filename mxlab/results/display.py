@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
@@ -9,8 +10,10 @@ import xarray as xr
 
 from mxlab.intervals import LEAST_CHUNKS
 from mxlab.results import rows as result_rows
+from mxlab.results import runs
+from mxlab.results.labels import BASELINE, PADDED
 from mxlab.results.rows import sizes_in_play
-from mxlab.results.schema import run_settings
+from mxlab.results.schema import is_comparison
 from mxlab.strings import aligned
 
 HEADINGS = {
@@ -53,12 +56,25 @@ def _with_error(value: float, error: float, digits: int) -> str:
     return f"{value:.{decimals}f} ± {error:.{decimals}f}"
 
 
+def _stacked(results: xr.Dataset, rows_of: Callable[[xr.Dataset], pd.DataFrame]) -> pd.DataFrame:
+    """Each run's rows, under its keys."""
+    found = runs.split(results)
+    if not found[0].keys:
+        return rows_of(found[0].results)
+    parts = [rows_of(run.results) for run in found]
+    return pd.concat(parts, keys=[tuple(run.keys.values()) for run in found], names=list(found[0].keys))
+
+
+def _compared(results: xr.Dataset) -> pd.DataFrame:
+    return results.drop_dims("channel", errors="ignore").reset_coords(drop=True).to_dataframe().dropna(how="all")
+
+
 def table(results: xr.Dataset) -> pd.DataFrame:
-    """A sweep's or a comparison's figures, with a row for each configuration or format."""
-    if "format" not in results.coords:
-        return result_rows.table(results)
-    results = results.drop_dims("channel", errors="ignore")
-    return (results if "format" in results.dims else results.expand_dims("format")).to_dataframe()
+    """A sweep's or a comparison's figures, with a row for each configuration or format.
+
+    Dimensions such as `model` and `seed` lead the index.
+    """
+    return _stacked(results, _compared if is_comparison(results) else result_rows.table)
 
 
 def _comparison(results: xr.Dataset) -> pd.DataFrame:
@@ -72,26 +88,31 @@ def _comparison(results: xr.Dataset) -> pd.DataFrame:
     shown |= {"NaN/Inf": rows["nonfinite"].map("{:.0f}".format)} if rows["nonfinite"].any() else {}
     found = pd.DataFrame(shown).reset_index()
     if "padded" in rows:
-        found["format"] += [result_rows.PADDED if padded == 1 else "" for padded in rows["padded"]]
+        found["format"] += [PADDED if padded > 0 else "" for padded in rows["padded"]]
     return Summary(found)
 
 
-def summary(results: xr.Dataset) -> pd.DataFrame:
-    """The main columns of a sweep or a comparison, as text."""
-    if "format" in results.coords:
-        return _comparison(results)
+def _rows_to_show(results: xr.Dataset) -> pd.DataFrame:
     rows = result_rows.table(results)
     if results.attrs.get("numerics_version") == 1 and results.sizes.get("chunk", 0) < LEAST_CHUNKS:
         # Release 0.1.0 stored errors from as few as two chunks.
         rows[["kl_se", "ppl_se", "ppl_ratio_se"]] = math.nan
-    sizes = sizes_in_play(rows)
-    if baseline := result_rows.quantized_baseline(results):
-        rows = rows.rename({result_rows.BASELINE: f"{result_rows.BASELINE} ({baseline})"})
-        sizes += ["weight_bits", "file_bytes"]
+    baseline = result_rows.quantized_baseline(results)
+    rows = rows.assign(is_baseline=rows.index == BASELINE, is_on_quantized=bool(baseline))
+    return rows.rename({BASELINE: f"{BASELINE} ({baseline})"}) if baseline else rows
+
+
+def summary(results: xr.Dataset) -> pd.DataFrame:
+    """The main columns of a sweep or a comparison, as text."""
+    if is_comparison(results):
+        return _comparison(results)
+    rows = _stacked(results, _rows_to_show)
+    sizes = sizes_in_play(rows) + (["weight_bits", "file_bytes"] if rows["is_on_quantized"].any() else [])
+    others = rows[~rows["is_baseline"]]
     shown: dict[str, Any] = {HEADINGS[size]: [size_text(size, value) for value in rows[size]] for size in sizes}
     if (rows["table_bytes"] >= 1e4).any():
         shown["tables MB"] = [f"{value / 1e6:.2f}" for value in rows["table_bytes"]]
-    if "predict" not in run_settings(results).get("method", ""):
+    if others.empty or others["nonfinite"].notna().any():
         shown["KL"] = [_with_error(*pair, 3) for pair in zip(rows["kl"], rows["kl_se"], strict=True)]
         shown["perplexity"] = [
             _with_error(*pair, 6 if pair[0] < 100 else 5) for pair in zip(rows["ppl"], rows["ppl_se"], strict=True)
@@ -103,7 +124,7 @@ def summary(results: xr.Dataset) -> pd.DataFrame:
         shown["predicted KL"] = [
             figure(kl)
             + (f" ({figure(low, 2)} to {figure(high, 2)})" if high > 0 else "")
-            + (" out of range" if holds == 0 else "")
+            + (" out of range" if holds < 1 else "")
             for kl, low, high, holds in columns
         ]
     if (rows["nonfinite"] > 0).any():

@@ -13,8 +13,8 @@ import xarray as xr
 
 from mxlab import files
 from mxlab.errors import InputError
-from mxlab.results import display, rows
-from mxlab.results.schema import FORMAT_VERSION, RUN, with_run_settings
+from mxlab.results import display, rows, runs
+from mxlab.results.schema import FORMAT_VERSION, is_comparison, with_run_settings
 
 SETTINGS, DATASET, CSV, REPORT, PLOTS, PIECES = (
     "settings.json",
@@ -47,7 +47,7 @@ def open_results(path: str | os.PathLike[str]) -> xr.Dataset:
         raise InputError(f"{file} was not written by mxlab")
     if version != FORMAT_VERSION:
         raise InputError(f"{file} has format version {version}, and this mxlab reads {FORMAT_VERSION}; upgrade mxlab")
-    is_older_sweep = "label" in results and RUN not in results
+    is_older_sweep = "label" in results and "setting" not in results.dims
     return (with_run_settings(results) if is_older_sweep else results).drop_encoding()
 
 
@@ -75,10 +75,12 @@ def claim(folder: Path, settings: Mapping[str, Any], also_writes: Iterable[str] 
 def _contents(results: xr.Dataset) -> set[tuple[str, ...]]:
     if "fingerprint" not in results:
         return {("unlike any other", str(id(results)))}
-    known = rows.table(results)[["kl", "kl_predicted"]].notna()
-    prints = results["fingerprint"].to_series()
-    own = {(label, prints[label], column) for column in known for label in known.index[known[column]]}
-    return own | {(str(name),) for name in results.data_vars} | {(results.attrs.get("verb", ""),)}
+    own: set[tuple[str, ...]] = {(str(name),) for name in results.data_vars} | {(results.attrs.get("verb", ""),)}
+    for run in runs.split(results):
+        known, prints = rows.table(run.results)[["kl", "kl_predicted"]].notna(), run.results["fingerprint"].to_series()
+        where = str(run), *(run.results.attrs.get(name, "") for name in ("model_fingerprint", "token_hash"))
+        own |= {(*where, label, prints[label], column) for column in known for label in known.index[known[column]]}
+    return own
 
 
 def set_aside(folder: Path, results: xr.Dataset | None) -> None:
@@ -106,5 +108,8 @@ def write_data(folder: Path, results: xr.Dataset) -> None:
     results.to_netcdf(image, engine="h5netcdf", encoding=large)
     (folder / DATASET).write_bytes(image.getbuffer())
     frame = display.table(results)
-    frame = frame.reset_index() if "format" in results.coords else frame.assign(configuration=frame.index)
+    if is_comparison(results):
+        frame = frame.reset_index()
+    else:
+        frame = frame.assign(configuration=frame.index.get_level_values(-1)).reset_index(frame.index.names[:-1])
     (folder / CSV).write_text(display.as_csv(frame), "utf-8")

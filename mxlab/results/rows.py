@@ -8,25 +8,25 @@ import scipy.special
 import xarray as xr
 
 from mxlab.errors import InputError
+from mxlab.results.labels import BASELINE, PADDED
 from mxlab.results.schema import NONE, SUMMARIES, run_settings
 from mxlab.sites import SITES
 
 SIZES = {"kv_bits": ("k", "v"), "weight_bits": ("weights",), "activation_bits": ("activations",)}
-BASELINE, PADDED = "baseline", " (padded)"
 # Sizes that differ by less, as by a tensor scale, count as one size.
 SIZE_DECIMALS = 3
 
 
 def table(results: xr.Dataset) -> pd.DataFrame:
-    """A row per configuration, in the order run, indexed by label: the columns of results.csv."""
+    """One run's configurations, in the order run, indexed by label: the columns of results.csv."""
     if "label" not in results or "kl" not in results:
         raise InputError("this Dataset doesn't hold a sweep's results")
     labels = results["label"].values.reshape(-1)
     filled = np.flatnonzero(labels != "")
     numbers = pd.DataFrame({name: results[name].values.reshape(-1)[filled] for name in SUMMARIES}, labels[filled])
-    order = np.atleast_1d(results["configuration"].values)
-    recipes = pd.DataFrame({site: np.atleast_1d(results[f"{site}_recipe"].values) for site in SITES}, order)
-    padded = pd.Series(np.atleast_1d(results["padded"].values) if "padded" in results else "", order).fillna("")
+    order = results["configuration"].values
+    recipes = pd.DataFrame({site: results[f"{site}_recipe"].values for site in SITES}, order)
+    padded = pd.Series(results["padded"].values if "padded" in results else "", order).fillna("")
     return recipes.join(numbers, how="inner").assign(padded=padded).rename_axis("configuration")
 
 

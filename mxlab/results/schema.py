@@ -1,6 +1,5 @@
 """The names, units and dimensions of a results Dataset."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -151,16 +150,22 @@ def dataset(
     return with_run_settings(xr.Dataset(variables, coords, {"format_version": FORMAT_VERSION, **attrs}))
 
 
-def with_run_settings(results: xr.Dataset) -> xr.Dataset:
-    own = {name: np.asarray(results.attrs[name]).item() for name in RUN_SETTINGS if name in results.attrs}
-    return results.assign({RUN: ((), json.dumps(own), {"long_name": "what names this run, as JSON"})})
+def is_comparison(results: Any) -> bool:
+    return isinstance(results, xr.Dataset) and "nmse" in results
+
+
+def with_run_settings(results: xr.Dataset, also: Sequence[str] = ()) -> xr.Dataset:
+    """Text in a variable without a dimension would make every `mean` of the Dataset fail."""
+    own = {name: str(results.attrs[name]) for name in (*RUN_SETTINGS, *also) if name in results.attrs}
+    names, texts = (np.array(list(part), object) for part in (own, own.values()))
+    variable = xr.DataArray(texts, {"setting": names}, attrs={"long_name": "what names each run"})
+    return results.drop_vars([RUN, "setting"], errors="ignore").assign({RUN: variable})
 
 
 def run_settings(results: xr.Dataset) -> dict[str, Any]:
-    """What names the run, also in a slice of several. A setting on which joined runs differ lists them all."""
-    texts = [text for text in np.ravel(results[RUN]) if isinstance(text, str)] if RUN in results else []
-    runs = list(map(json.loads, dict.fromkeys(texts)))
-    if not runs:
-        return dict(results.attrs)
-    found = {name: list(dict.fromkeys(run[name] for run in runs if name in run)) for name in RUN_SETTINGS}
-    return {name: own[0] if len(own) == 1 else " and ".join(map(str, own)) for name, own in found.items() if own}
+    """What names a single run, also if it is a slice of several."""
+    if RUN not in results:
+        # A mean over runs drops their names, and xarray may have kept the first one's attributes.
+        return {"model": "mean of runs"} if "kl" in results else dict(results.attrs)
+    pairs = zip(np.ravel(results["setting"]), np.ravel(results[RUN]), strict=True)
+    return {name: text for name, text in pairs if isinstance(text, str)}

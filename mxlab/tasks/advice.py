@@ -13,7 +13,7 @@ from mxlab.exports import compressed_folder, gguf_file, tensors
 from mxlab.plans import llama_cpp
 from mxlab.plans.needs import needs
 from mxlab.plans.placements import Configuration, Placement
-from mxlab.plans.rules import width_at
+from mxlab.plans.slots import width_at
 from mxlab.results.display import HEADINGS, figure, size_text
 from mxlab.sites import CACHE_SITES
 from mxlab.tasks.experiment import Experiment

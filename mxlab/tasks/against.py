@@ -11,6 +11,7 @@ from mxlab.errors import InputError
 from mxlab.models.architecture import EMBEDDING, HEAD
 from mxlab.models.model import Model, open_model, to_device
 from mxlab.plans.placements import Configuration
+from mxlab.results.labels import WEIGHTS_ONLY
 
 SLAB_VALUES = 2**24
 
@@ -49,7 +50,7 @@ def configuration(model: Model, name: str) -> Configuration:
         if key not in model.tensors or key not in other.tensors or model.tensors[key].shape != other.tensors[key].shape:
             raise InputError(f"{name} is not a form of {model.name}: they differ in the tensor {key}")
     other.architecture = replace(other.architecture, vocabulary=sizes)
-    label = f"{name} (weights only)" if other.quantizes_more else name
+    label = name + WEIGHTS_ONLY if other.quantizes_more else name
     return Configuration(f"against={label}", {"weights": label}, (), {"plan": name}, other)
 
 

@@ -16,7 +16,7 @@ from mxlab.models import decoder, special_tokens
 from mxlab.models.architecture import Architecture
 from mxlab.models.model import open_model
 from mxlab.options import CaptureOptions
-from mxlab.plans.rules import layer_set
+from mxlab.plans.rules import number_set
 from mxlab.strings import name_matches
 
 FORMAT_VERSION = 1
@@ -49,7 +49,7 @@ def _on_offer(architecture: Architecture, index: int, tokens: int) -> dict[str, 
 
 def _wanted(architecture: Architecture, options: CaptureOptions) -> dict[str, int]:
     count, tokens = len(architecture.layers), options.chunks * options.context
-    layers = sorted(layer_set(options.layers, count)) if options.layers else range(count)
+    layers = sorted(number_set("layers", options.layers, count)) if options.layers else range(count)
     offered = {name: size for index in layers for name, size in _on_offer(architecture, index, tokens).items()}
     chosen = set() if options.tensors else {name for name in offered if not name.endswith((".weight", "_rope"))}
     for pattern in options.tensors:

@@ -18,8 +18,9 @@ from mxlab.options import OptimizeOptions
 from mxlab.plans import candidates, llama_cpp, presets
 from mxlab.plans.allocation import Part
 from mxlab.plans.placements import Placement
-from mxlab.plans.rules import Plan, Rule, Slot, slots, width_at
+from mxlab.plans.rules import Plan, Rule
 from mxlab.plans.sizes import Sizes, is_padded
+from mxlab.plans.slots import Slot, slots, width_at
 from mxlab.recipes.parse import parse_recipe
 from mxlab.recipes.recipe import Recipe
 from mxlab.tasks.experiment import Experiment
@@ -58,7 +59,7 @@ def _option(experiment: Experiment, site: str, text: str, engine: str) -> Option
     if engine == "llama.cpp" and site != "weights":
         plan = _llama_cpp_cache(experiment, site, text)
     else:
-        plan = Plan("", (Rule(site, parse_recipe(text, site, experiment.formats)),))
+        plan = Plan("", (Rule(site, parse_recipe(text, site, experiment.defined)),))
     recipes = plan.recipes(architecture)
     for slot, recipe in recipes.items():
         if engine == "hardware" and not (_is_hardware(recipe.format) or recipe.is_none):

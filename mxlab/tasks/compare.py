@@ -19,7 +19,8 @@ from mxlab.checkpoints.array_files import Source
 from mxlab.engine import tensor_errors
 from mxlab.errors import InputError
 from mxlab.recipes import arrays
-from mxlab.recipes.parse import parse_recipe, user_entries
+from mxlab.recipes.definitions import given_by
+from mxlab.recipes.parse import parse_recipe
 from mxlab.recipes.recipe import described
 from mxlab.results import folder
 from mxlab.results.schema import COMPARISON, FORMAT_VERSION
@@ -96,15 +97,17 @@ def compare(
     names by pattern, `define` adds formats as a sweep's `formats` or `define` does,
     and `out` is a folder to write.
     """
-    entries = user_entries(define=define) if isinstance(define, str | os.PathLike) else user_entries(define)
-    texts = options.checked("formats", (*entries, *DEFAULT_FORMATS) if formats is None else formats or "", "words")
-    recipes, seed = [parse_recipe(text, formats=entries) for text in texts], arrays.check_seed(seed)
+    defined = given_by(define=define) if isinstance(define, str | os.PathLike) else given_by(define)
+    texts = options.checked(
+        "formats", (*defined.formats, *DEFAULT_FORMATS) if formats is None else formats or "", "words"
+    )
+    recipes, seed = [parse_recipe(text, defined=defined) for text in texts], arrays.check_seed(seed)
     every, is_bare = _sources(data)
     sources = _chosen(every, options.checked("tensors", tensors or (), "words"))
     prepared = {}
     for (name, source), recipe in itertools.product(sources.items(), recipes):
         try:
-            prepared[name, recipe.text] = arrays.fitted(recipe, source.shape, axis, imatrix)
+            prepared[name, recipe.text] = arrays.placed(recipe, source.shape, axis, imatrix)
         except InputError as error:
             raise InputError(f"tensor {name!r} with {recipe.text}: {error}") from None
     if out:
@@ -115,11 +118,7 @@ def compare(
         rms, peak = tensor_errors.channels(source, own_axis, slab)
         channels.append(rms)
         for recipe, _, importance in (prepared[name, text] for text in texts):
-            figures.append(
-                tensor_errors.figures(
-                    source, own_axis, recipe, arrays.quantizer(recipe, seed, importance).guide, seed, slab, peak
-                )
-            )
+            figures.append(tensor_errors.figures(source, own_axis, recipe, importance, seed, slab, peak))
     results = _dataset(list(sources), texts, figures, channels)
     definitions = json.dumps({recipe.text: described(recipe) for recipe in recipes})
     results.attrs = {"format_version": FORMAT_VERSION, "mxlab_version": mxlab.__version__, "axis": axis, "seed": seed}

@@ -1,5 +1,6 @@
 """Configurations in, a results Dataset out, by any method."""
 
+import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,10 +12,12 @@ from mxlab.engine import memory
 from mxlab.engine.store import digest
 from mxlab.errors import InputError
 from mxlab.plans.placements import BASELINE, Configuration
+from mxlab.plans.slots import OUTSIDE
 from mxlab.recipes.recipe import described
 from mxlab.results import rows as result_rows
 from mxlab.results import schema
-from mxlab.sites import LAYER_SITES, SITES
+from mxlab.results.labels import PADDED
+from mxlab.sites import SITES
 from mxlab.tasks import against, figures
 from mxlab.tasks.experiment import Experiment
 from mxlab.text import scored_positions
@@ -23,11 +26,16 @@ FRONTIER_POINTS = 10
 NOISE_FLOOR = Configuration("float32", float32=True)
 
 
+def check_predictable(configurations: Sequence[Configuration], method: str) -> None:
+    if any(c.checkpoint or OUTSIDE in c.by_layer for c in configurations):
+        raise InputError(f"method={method} doesn't cover embedding, head or a quantized checkpoint; measure those")
+
+
 def check(experiment: Experiment, configurations: Sequence[Configuration], method: str) -> None:
     """Refuse what the method can't do, or the memory can't hold."""
     sites = {placed.site for configuration in configurations for placed in configuration.placements}
-    if method != "measure" and (sites - set(LAYER_SITES) or any(c.checkpoint for c in configurations)):
-        raise InputError(f"method={method} doesn't cover embedding, head or against; measure those")
+    if method != "measure":
+        check_predictable(configurations, method)
     traced = None if method == "measure" else sites
     needed = memory.needed_bytes(experiment.setup, experiment.chunks.shape, traced)
     needed += memory.extra_bytes(
@@ -69,7 +77,7 @@ def _notes(experiment: Experiment, values: Mapping[Configuration, dict[str, Any]
             f"The baseline is {experiment.model.baseline}: {baseline['weight_bits']:.3g} bits a weight, and "
             f"{baseline['file_bytes'] / 1e6:.1f} MB. KL is from it, and not from the original model."
         )
-    if any(configuration.label.endswith(result_rows.PADDED) for configuration in values):
+    if any(configuration.label.endswith(PADDED) for configuration in values):
         notes.append(
             "Padded: its blocks don't fit this model's rows. No engine stores that, so it is never recommended."
         )
@@ -131,11 +139,13 @@ def evaluate(
                 values[configuration] |= figures.measured(piece, loss)
     if method == "both":
         shared["proxy_spearman"], coordinates["proxy"] = figures.agreement(list(values.values())), figures.ALL_PROXIES
+    by_tensor = functools.cache(against.by_tensor)
     for configuration in others:
         if configuration.checkpoint:
-            values[configuration] |= against.by_tensor(model, configuration.checkpoint)
+            values[configuration] |= by_tensor(model, configuration.checkpoint)
             coordinates["checkpoint_tensor"] = against.compared_tensors(model)
-    rows = [schema.Row(c.label, digest(c.key), c.columns, c.axes, own, padded[c]) for c, own in values.items()]
+    key_of = experiment.quantizers.fitter.key_of
+    rows = [schema.Row(c.label, digest(key_of(c)), c.columns, c.axes, own, padded[c]) for c, own in values.items()]
     notes = {"method": method, **extra, "definitions": _definitions(others), "notes": _notes(experiment, values)}
     _check_unchanged(experiment, others)
     return schema.dataset(rows, shared, coordinates, experiment.provenance() | notes | dict(attrs))

@@ -4,7 +4,6 @@ import functools
 import importlib.metadata
 import itertools
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,26 +13,27 @@ import numpy as np
 
 import mxlab
 from mxlab import files, text
+from mxlab.engine.fitting import Fitter
 from mxlab.engine.measure import Measurer
 from mxlab.engine.predict import Predictor
 from mxlab.engine.quantizers import Quantizers
 from mxlab.engine.setup import Setup, find_devices
 from mxlab.engine.store import NUMERICS_VERSION, Store
 from mxlab.errors import InputError, unknown
-from mxlab.formats.catalogue import Entry
 from mxlab.models import special_tokens
-from mxlab.models.model import open_model
+from mxlab.models.model import Model, open_model
 from mxlab.options import RunOptions
 from mxlab.plans import presets
 from mxlab.plans.files import open_plan
 from mxlab.plans.placements import UNSET, Configuration, Placement, resolve
-from mxlab.plans.rules import Calibrated, Plan, Rule, slots
+from mxlab.plans.rules import Calibrated, Plan, Rule
 from mxlab.plans.sizes import Sizes
-from mxlab.recipes.parse import parse_recipe, user_entries
+from mxlab.plans.slots import heads_at, slots
+from mxlab.recipes.definitions import Definitions, given_by
+from mxlab.recipes.parse import parse_recipe
 from mxlab.results import folder
-from mxlab.results.rows import BASELINE, PADDED
+from mxlab.results.labels import PADDED, label_of
 from mxlab.results.schema import MIXED, NONE
-from mxlab.sites import SITES
 
 CALIBRATION_CONTEXT = 512
 MAX_CONFIGURATIONS, MAX_CELLS = 20_000, 2_000_000
@@ -55,32 +55,29 @@ def crossed(lists: Mapping[str, Sequence[str]]) -> Combinations:
     return [{site: recipe for name, recipe in point for site in (name if name == "kv" else [name])} for point in points]
 
 
-def label_of(recipes: Mapping[str, str]) -> str:
-    own = {site: recipes[site] for site in SITES if recipes.get(site, NONE) != NONE}
-    if "k" in own and own["k"] == own.get("v"):
-        own = {"kv": own.pop("v")} | {site: recipe for site, recipe in own.items() if site not in ("k", "v")}
-    return " ".join(f"{site}={recipe}" for site, recipe in own.items()) or BASELINE
-
-
 class Experiment:
     def __init__(
         self,
         options: RunOptions,
         with_text: bool = True,
         on_cluster: bool = False,
-        formats: Mapping[str, Entry] | None = None,
+        defined: Definitions | None = None,
+        like: "Experiment | None" = None,
     ) -> None:
+        """`like` is one that differs only in its seed, and shares its model and its finished pieces."""
         self.options, self.seed = options, options.seed or 0
-        self.formats = user_entries(options.formats, options.define) if formats is None else formats
+        self.defined = defined or given_by(options.formats, options.define)
         devices = find_devices(None if on_cluster else options.device)
-        self.model = open_model(options.model)
+        self.model: Model = like.model if like else open_model(options.model)
         self.architecture = self.model.architecture
         self.sizes = Sizes(self.model, options.context, options.cache_tokens)
         self.chunks = np.zeros((0, options.context), np.int32)
         if with_text:
             self.chunks = text.evaluation_chunks(self.model, options.text, options.context, options.chunks, self.bos)
-        self.setup = Setup(self.model, Store(), devices, options.dtype, options.quiet)
-        self.quantizers = Quantizers(self.setup)
+        self.setup: Setup = Setup(
+            self.model, like.setup.store if like else Store(), devices, options.dtype, options.quiet
+        )
+        self.quantizers = Quantizers(Fitter(self.setup))
         self.measurer, self.predictor = Measurer(self.quantizers), Predictor(self.quantizers, self.chunks, self.seed)
         self.out = Path(options.out).expanduser() if options.out else None
         self._calibration = ""
@@ -116,20 +113,29 @@ class Experiment:
         if not any(placed.calibration == UNSET for placed in placements):
             return placements
         if plan.calibrated is None:
-            name = self.calibration_name()
+            name, saved = self.calibration_name(), ""
         elif text.overlaps(plan.calibrated.tokens, self.chunks).any():
             raise InputError(
                 f"plan {plan.name} was calibrated on part of the text that would be scored; give another text"
             )
         else:
-            name = self.quantizers.fitter.add(plan.calibrated)
-        return tuple(placed._replace(calibration=name) if placed.calibration else placed for placed in placements)
+            name, saved = self.quantizers.fitter.add(plan.calibrated), plan.calibrated.tables_hash
+        return tuple(own._replace(calibration=name, saved=saved) if own.calibration else own for own in placements)
+
+    def rules(self, recipes: Mapping[str, str]) -> tuple[Rule, ...]:
+        """For one recipe at each of these sites."""
+        # Only the head's "none" says anything: that it doesn't follow a tied embedding.
+        given = {site: recipe for site, recipe in recipes.items() if recipe != NONE or site == "head"}
+        return tuple(Rule(site, parse_recipe(recipe, site, self.defined)) for site, recipe in given.items())
+
+    def overridden(self, plan: Plan, recipes: Mapping[str, str]) -> Plan:
+        """The plan with these recipes in place of its own at their sites."""
+        replaced = {*recipes, "head"} if "embedding" in recipes and self.architecture.tied else set(recipes)
+        return replace(plan, rules=(*(rule for rule in plan.rules if rule.site not in replaced), *self.rules(recipes)))
 
     def uniform(self, recipes: Mapping[str, str]) -> Configuration:
         """The configuration with one recipe at each of these sites."""
-        # Only the head's "none" says anything: that it doesn't follow a tied embedding.
-        given = {site: recipe for site, recipe in recipes.items() if recipe != NONE or site == "head"}
-        plan = Plan("", tuple(Rule(site, parse_recipe(recipe, site, self.formats)) for site, recipe in given.items()))
+        plan = Plan("", self.rules(recipes))
         tied = {"head": recipes["embedding"]} if self.architecture.tied and "embedding" in recipes else {}
         label = label_of(recipes)
         if tied and tied["head"] != NONE and recipes.get("head") == NONE:
@@ -139,19 +145,23 @@ class Experiment:
     def plan(self, given: str | Plan) -> Plan:
         """A plan for this model, from a file or a preset's name."""
         if isinstance(given, str):
-            path, name = Path(given).expanduser(), re.sub(r"[-.]", "_", given.lower())
+            path, name = Path(given).expanduser(), presets.canonical(given)
             if name in presets.PRESETS and not (path.is_file() or (path / files.PLAN).is_file()):
                 return replace(presets.preset(name, self.architecture), name=given)
             if not (path.suffix or path.exists() or len(path.parts) > 1):
                 raise unknown("preset", given, presets.PRESETS)
-            given = open_plan(given, self.formats)
+            given = open_plan(given, self.defined)
         given.check_model(self.model.name, self.model.fingerprint)
         return given
 
     def planned(self, plan: Plan) -> Configuration:
         chosen, columns = plan.recipes(self.architecture), {}
         for site in {slot.site for slot in chosen}:
-            texts = {chosen[slot].text if slot in chosen else NONE for slot in slots(self.architecture, site)}
+            own = [slot for slot in chosen if slot.site == site]
+            heads = [
+                sum(heads_at(self.architecture, s) for s in some) for some in (own, slots(self.architecture, site))
+            ]
+            texts = {chosen[slot].text for slot in own} | ({NONE} if heads[0] < heads[1] else set())
             columns[site] = texts.pop() if len(texts) == 1 else MIXED
         return self._marked(Configuration(f"plan={plan.name}", columns, self.placements(plan), {"plan": plan.name}))
 
@@ -186,17 +196,14 @@ class Experiment:
             **{f"{name}_version": version for name, version in versions.items()},
         }
 
-    def claim_out(self, writes: Iterable[str] = ()) -> None:
+    def claim_out(self, writes: Iterable[str] = (), is_one_of_several: bool = False) -> None:
         """Take the out folder, if there is one, and keep finished pieces there."""
         if self.out:
             files.writable_folder(self.out)
             known = self.provenance()
-            names = ("model_fingerprint", "token_hash", "context", "chunks", "seed", "dtype", "device")
-            folder.claim(
-                self.out,
-                {"task": "sweep"}
-                | {name: known[name] for name in names}
-                | {"calibration_hash": self._calibration or None},
-                writes,
-            )
+            names = ["context", "chunks", "dtype", "device"]
+            names += [] if is_one_of_several else ["model_fingerprint", "token_hash", "seed", "calibration_hash"]
+            task = "sweep of several models or seeds" if is_one_of_several else "sweep"
+            settings = {"task": task} | {name: known[name] for name in names if known[name] != ""}
+            folder.claim(self.out, settings, writes)
             self.setup.store = Store(self.out / folder.PIECES)

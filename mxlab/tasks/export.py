@@ -1,7 +1,6 @@
 """Exporting a quantized model."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,7 @@ from mxlab.models.model import Model
 from mxlab.options import ExportOptions
 from mxlab.plans import llama_cpp
 from mxlab.plans.placements import Configuration, Placement
-from mxlab.plans.rules import Plan, Rule
-from mxlab.recipes.parse import parse_recipe
+from mxlab.plans.rules import Plan
 from mxlab.sites import CACHE_SITES
 from mxlab.tasks.experiment import Experiment
 
@@ -49,11 +47,7 @@ def export(model: str | os.PathLike[str] | None = None, /, **given: Any) -> Path
     target = gguf_file if options.out.lower().endswith(".gguf") else compressed_folder
     experiment = Experiment(options, with_text=options.text is not None)
     plan = experiment.plan(options.plan[0]) if options.plan else Plan("export", ())
-    rules = [Rule(site, parse_recipe(recipe, site, experiment.formats)) for site, (recipe,) in recipes.items()]
-    replaced = {*recipes, "head"} if "embedding" in recipes and experiment.architecture.tied else set(recipes)
-    placements = experiment.placements(
-        replace(plan, rules=(*(rule for rule in plan.rules if rule.site not in replaced), *rules))
-    )
+    placements = experiment.placements(experiment.overridden(plan, {site: own for site, (own,) in recipes.items()}))
     if target is gguf_file:
         placements = _without_llama_cpp_cache(experiment.model, placements)
     if not placements:

@@ -12,8 +12,8 @@ from mxlab.engine.store import Piece
 from mxlab.engine.terms import PROXIES
 from mxlab.models.architecture import Architecture
 from mxlab.plans.placements import Configuration, Placement
-from mxlab.plans.rules import OUTSIDE, Slot
 from mxlab.plans.sizes import Sizes
+from mxlab.plans.slots import OUTSIDE, Slot
 from mxlab.sites import HEAD_SITES, SITES
 
 PERCENTILES = {"kl_median": 50, "kl_p90": 90, "kl_p99": 99, "kl_p999": 99.9, "kl_max": 100}
@@ -38,7 +38,7 @@ def stored(sizes: Sizes, configurations: Sequence[Configuration]) -> dict[Config
     for configuration in configurations:
         bits = np.full_like(plain, np.nan) if configuration.checkpoint else plain.copy()
         for placed in configuration.placements:
-            bits[_place(placed)] += sizes.untabled_bits(placed.slot, placed.recipe) - sizes.plain[placed.slot][0]
+            bits[_place(placed)] += sizes.untabled_bits(placed.slot, placed.recipe) - sizes.plain_bits(placed.slot)
         found[configuration] = sizes.of(configuration) | {"bits_by_layer": bits / values}
     return found
 
@@ -141,6 +141,7 @@ def breakdowns(
         for index, name in enumerate(dict.fromkeys(tensor_label(placed.name) for placed in distinct if placed.name))
     }
     heads, channels = np.max([terms[placed].get("by_channel", np.zeros((0, 0))).shape for placed in distinct], 0)
+    heads = max([heads, *(head + 1 for placed in distinct for head in placed.slot.heads)])
     lengths = {
         "tensor": (layers, len(tensors)),
         "head": (layers, heads),
@@ -160,7 +161,8 @@ def breakdowns(
         if placed.site != "weights":
             add("position", placed, (...,), term["by_position"])
         if "by_channel" in term:
-            add("head", placed, (placed.layer, slice(len(term["by_channel"]))), term["by_channel"].sum(1))
+            own = list(placed.slot.heads or range(len(term["by_channel"])))
+            add("head", placed, (placed.layer, own), term["by_channel"].sum(1))
             add("channel", placed, (placed.layer, slice(term["by_channel"].shape[1])), term["by_channel"].sum(0))
     variables = {f"predicted_by_{name}": values for name, values in found.items() if np.isfinite(values).any()}
     coordinates = {

@@ -134,7 +134,7 @@ def run(options: OptimizeOptions) -> xr.Dataset:
         picks = _within_kl(choices, terms, tokens, aim, insists=False)
 
     known, sizes = rivals(experiment, budgets, planned), [SIZE_COLUMNS[budget] for budget in budgets]
-    attrs = reproduce.described(options, "optimize", experiment.formats)
+    attrs = reproduce.described(options, "optimize", experiment.defined)
     results = evaluate.evaluate(experiment, [*known, planned], "measure", attrs)
     results.attrs["calibration_kl_predicted"] = sum(
         float(part.kl[pick]) for part, pick in zip(parts, picks, strict=True)

@@ -10,6 +10,7 @@ import xarray as xr
 from mxlab import files
 from mxlab.errors import InputError
 from mxlab.results import folder
+from mxlab.results.schema import is_comparison
 
 
 def publish(out: Path, results: xr.Dataset, also: Callable[[Path], None] | None = None) -> None:
@@ -35,6 +36,6 @@ def publish(out: Path, results: xr.Dataset, also: Callable[[Path], None] | None 
             for path in Path(staging).iterdir():
                 path.replace(out / path.name)
         images = gallery.write_plots([results], out / folder.PLOTS)
-        if "format" not in results.coords:
+        if not is_comparison(results):
             with files.replacing(out / folder.REPORT) as path:
                 path.write_text(report.render(results, images), "utf-8")

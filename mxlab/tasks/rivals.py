@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mxlab.errors import InputError
 from mxlab.plans import llama_cpp, presets
 from mxlab.plans.placements import Configuration
-from mxlab.plans.rules import Slot, slots
+from mxlab.plans.slots import Slot, slots
 from mxlab.tasks.experiment import Experiment
 
 SIZE_COLUMNS = {"kv": "kv_bits", "weights": "weight_bits"}

@@ -11,9 +11,13 @@ import xarray as xr
 from mxlab.engine import memory
 from mxlab.errors import InputError, unknown
 from mxlab.options import RunOptions, SweepOptions
+from mxlab.plans.rules import Plan
 from mxlab.sites import LAYER_SITES
 from mxlab.tasks import evaluate, sweep
 from mxlab.tasks.experiment import Experiment
+from mxlab.tasks.objective import Objective
+
+_ASKED = (*sweep.LISTS, "plan", "base")
 
 
 class Study:
@@ -43,24 +47,47 @@ class Study:
     def __repr__(self) -> str:
         return f"Study({self._options.model!r}, sites={self.sites})"
 
+    def _options_for(self, method: str, lists: dict[str, Any]) -> SweepOptions:
+        if strays := [name for name in lists if name not in _ASKED]:
+            raise unknown("site", strays[0], _ASKED)
+        fixed = dataclasses.asdict(dataclasses.replace(self._options, formats=None))
+        return SweepOptions.parse(fixed | lists | {"method": method})
+
     def _run(self, method: str, lists: dict[str, Any]) -> xr.Dataset:
-        experiment, fixed = self._experiment, dataclasses.asdict(dataclasses.replace(self._options, formats=None))
-        if strays := [name for name in lists if name not in (*sweep.LISTS, "plan")]:
-            raise unknown("site", strays[0], (*sweep.LISTS, "plan"))
-        options = SweepOptions.parse(fixed | lists | {"method": method})
+        experiment, options = self._experiment, self._options_for(method, lists)
         configurations, attrs = sweep.configurations_of(
-            experiment, sweep.combinations_of(options, experiment.formats), options
+            experiment, sweep.combinations_of(options, experiment.defined), options
         )
-        absent = {placed.site for c in configurations for placed in c.placements} - {"k", "v", *self.sites}
-        if absent and method != "measure":
-            raise InputError(f"this study doesn't hold {min(absent)}; make one with that in sites, or measure it")
         placements = {placed for configuration in configurations for placed in configuration.placements}
+        if method != "measure":
+            evaluate.check_predictable(configurations, method)
+            self._require_held({placed.site for placed in placements}, ", or measure it")
         memory.require(
             experiment.setup,
             memory.extra_bytes(experiment.setup, experiment.chunks.shape, placements),
             "lower chunks or context",
         )
         return evaluate.evaluate(experiment, configurations, method, attrs)
+
+    def _require_held(self, sites: set[str], otherwise: str = "") -> None:
+        if absent := sites - {"k", "v", *self.sites}:
+            raise InputError(f"this study doesn't hold {min(absent)}; make one with that in sites{otherwise}")
+
+    def objective(self, **recipes: Any) -> Objective:
+        """KL on this study's text, as a differentiable function of your steps' tables and your formats' levels.
+
+        It takes one recipe for each site, or one plan, or recipes on top of a plan as `base`.
+        """
+        experiment, options = self._experiment, self._options_for("predict", recipes)
+        combinations, plans = sweep.combinations_of(options, experiment.defined), (*options.plan, *options.base)
+        if max(len(combinations), len(plans)) != 1 or (combinations and options.plan):
+            raise InputError("an objective is for one configuration: give one recipe for each site, or one plan")
+        plan = experiment.plan(plans[0]) if plans else Plan("", ())
+        plan = experiment.overridden(plan, combinations[0] if combinations else {})
+        if outside := [rule.site for rule in plan.rules if rule.site not in LAYER_SITES]:
+            raise InputError(f"an objective doesn't cover the site {outside[0]}")
+        self._require_held({rule.site for rule in plan.rules})
+        return Objective(experiment, plan)
 
     def predict(self, **recipes: Any) -> xr.Dataset:
         """Predicted KL for lists of recipes by site, or for plans, as `sweep(method="predict")` gives it."""

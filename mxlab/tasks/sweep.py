@@ -1,25 +1,27 @@
-"""Sweeps: recipes crossed over sites, saved plans and quantized checkpoints, on one model and text."""
+"""Sweeps: recipes crossed over sites, saved plans and quantized checkpoints, on some models and one text."""
 
 import contextlib
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import xarray as xr
 
 from mxlab.engine import cluster
 from mxlab.errors import InputError
-from mxlab.formats.catalogue import Entry
 from mxlab.options import SweepOptions, with_file
 from mxlab.plans.files import plan_of
 from mxlab.plans.placements import Configuration
 from mxlab.plans.rules import Plan
-from mxlab.recipes.parse import parse_recipe, user_entries
+from mxlab.recipes.definitions import Definitions, given_by
+from mxlab.recipes.parse import parse_recipe
+from mxlab.results import runs
 from mxlab.sites import SITES
-from mxlab.tasks import against, evaluate, reproduce
+from mxlab.tasks import against, base, evaluate, reproduce
 from mxlab.tasks.experiment import Combinations, Experiment, crossed
 from mxlab.tasks.publish import publish
 
+Location = str | os.PathLike[str]
 LISTS = (*SITES, "kv")
 
 
@@ -29,11 +31,11 @@ def default_combinations(head_size: int) -> Combinations:
     return crossed({"k": keys, "v": ["mxfp8", "mxfp4"]}) + crossed({"weights": ["mxfp4", "nvfp4", "q4_0"]})
 
 
-def combinations_of(options: SweepOptions, formats: Mapping[str, Entry]) -> Combinations:
+def combinations_of(options: SweepOptions, defined: Definitions) -> Combinations:
     """The crossed recipes, each of which has been checked."""
     combinations = crossed({name: getattr(options, name) for name in LISTS})
     for site, recipe in dict.fromkeys(pair for point in combinations for pair in point.items()):
-        parse_recipe(recipe, site, formats)
+        parse_recipe(recipe, site, defined)
     return combinations
 
 
@@ -41,44 +43,80 @@ def configurations_of(
     experiment: Experiment, combinations: Combinations, options: SweepOptions
 ) -> tuple[list[Configuration], dict[str, str]]:
     """The rows to run, and the attributes that say how to run them again."""
-    if not (combinations or options.plan or options.against):
+    if not (combinations or options.plan or options.against or options.base):
         combinations = default_combinations(
             min((layer.cache.head_size for layer in experiment.architecture.layers if layer.cache), default=32)
         )
-    plans = list(map(experiment.plan, dict.fromkeys(options.plan)))
-    experiment.adopt_seed(plans)
-    names = [*(plan.name for plan in plans), *dict.fromkeys(options.against), "none"]
+    files = [given for given in options.base if base.is_checkpoint(given)]
+    plans = {given: experiment.plan(given) for given in (*options.base, *options.plan) if given not in files}
+    experiment.adopt_seed(plans.values())
+    planned, checkpoints = [plans[given] for given in dict.fromkeys(options.plan)], dict.fromkeys(options.against)
+    bases = [plans[given] for given in options.base if given in plans]
+    names = [*(plan.name for plan in (*bases, *planned)), *files, *checkpoints, "none"]
     if len(set(names)) < len(names):
-        raise InputError("each plan needs a name of its own, other than 'none'")
-    checkpoints = [against.configuration(experiment.model, name) for name in dict.fromkeys(options.against)]
-    configurations = [*map(experiment.uniform, combinations), *map(experiment.planned, plans), *checkpoints]
-    return configurations, reproduce.described(options, "sweep", experiment.formats, plans)
+        raise InputError("each plan, checkpoint and base needs a name of its own, other than 'none'")
+    if files:
+        configurations = base.on_checkpoint(experiment, files[0], combinations)
+    elif bases:
+        configurations = base.on_plan(experiment, bases[0], combinations)
+    else:
+        configurations = list(map(experiment.uniform, combinations))
+    configurations += [
+        *map(experiment.planned, planned),
+        *(against.configuration(experiment.model, n) for n in checkpoints),
+    ]
+    return configurations, reproduce.described(options, "sweep", experiment.defined, plans)
+
+
+class _Prepared(NamedTuple):
+    experiment: Experiment
+    configurations: list[Configuration]
+    attrs: dict[str, str]
+
+
+def _prepared(options: SweepOptions, defined: Definitions, combinations: Combinations) -> list[_Prepared]:
+    """Every model and seed, checked before any of them runs."""
+    found: list[_Prepared] = []
+    for own in options.runs():
+        like = found[-1].experiment if found and found[-1].experiment.options.model == own.model else None
+        experiment = Experiment(own, on_cluster=options.scheduler is not None, defined=defined, like=like)
+        found.append(_Prepared(experiment, *configurations_of(experiment, combinations, options)))
+        evaluate.check(experiment, found[-1].configurations, options.method)
+    return found
+
+
+def _evaluated(prepared: _Prepared, options: SweepOptions, client: Any, is_one_of_several: bool) -> xr.Dataset:
+    experiment, runner = prepared.experiment, None
+    if client is not None:
+        workers = cluster.Cluster(client, experiment.setup, options.device)
+        experiment.measurer.device_kind, runner = workers.device_kind, workers.run
+    experiment.claim_out(is_one_of_several=is_one_of_several)
+    return evaluate.evaluate(experiment, prepared.configurations, options.method, prepared.attrs, runner)
 
 
 def run(options: SweepOptions) -> xr.Dataset:
-    formats = user_entries(options.formats, options.define)
-    combinations = combinations_of(options, formats)
+    defined = given_by(options.formats, options.define)
+    combinations, count = combinations_of(options, defined), len(options.runs())
     if options.scheduler is not None and options.method == "predict":
         raise InputError("a scheduler shares out measurements, and method=predict has none")
+    if count > runs.MOST_RUNS:
+        raise InputError(f"these models and seeds make {count} runs; a sweep takes up to {runs.MOST_RUNS}")
     with cluster.connected(options.scheduler) if options.scheduler is not None else contextlib.nullcontext() as client:
-        experiment, runner = Experiment(options, on_cluster=client is not None, formats=formats), None
-        configurations, attrs = configurations_of(experiment, combinations, options)
-        evaluate.check(experiment, configurations, options.method)
-        if client is not None:
-            workers = cluster.Cluster(client, experiment.setup, options.device)
-            experiment.measurer.device_kind, runner = workers.device_kind, workers.run
-        experiment.claim_out()
-        results = evaluate.evaluate(experiment, configurations, options.method, attrs, runner)
-    if experiment.out:
-        publish(experiment.out, results)
+        waiting = _prepared(options, defined, combinations)
+        out = waiting[0].experiment.out
+        # A finished run lets go of its model's memory.
+        results = runs.joined([_evaluated(waiting.pop(0), options, client, count > 1) for _ in range(count)])
+    if out:
+        publish(out, results)
     return results
 
 
-def sweep(model: str | os.PathLike[str] | None = None, /, **options: Any) -> xr.Dataset:
+def sweep(model: Location | Sequence[Location] | None = None, /, **options: Any) -> xr.Dataset:
     """What each configuration costs, as a Dataset with a dimension for each site given.
 
     `model` is a hub id, a folder, a GGUF file, or a .toml file of options. The options are those of `mxlab sweep`:
     lists of recipes such as `k=["mxfp8", "mxfp4:rotate=32"]`, `method`, `text`, `chunks`, `out` and so on.
+    A list of models, or of seeds as `seed`, adds that dimension.
     """
     return run(SweepOptions.parse(with_file(model, options)))
 

@@ -9,7 +9,7 @@ import numpy as np
 import mxlab
 from mxlab.models import stages, synthetic
 from mxlab.options import RunOptions
-from mxlab.plans.rules import slots
+from mxlab.plans.slots import slots
 from mxlab.tasks.experiment import Experiment
 from tests.benchmarks import peers
 from tests.benchmarks.timing import cold_and_warm, process, seconds, show

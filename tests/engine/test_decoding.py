@@ -87,7 +87,7 @@ def test_each_layer_on_identical_inputs(tiny, recipe):
         block = Watched(experiment.quantizers, configuration, index, 0)
         state = block(state)
         keys, values = (
-            PackedCache(experiment.quantizers.fitter.quantizer(placed)) for placed in block.placements.values()
+            PackedCache(experiment.quantizers.fitter.quantizer(placed)) for placed in configuration.by_layer[index]
         )
         before_rope = keys.recipe.layout.before_rope
         written = block.k if before_rope else np.asarray(block.rope(block.k))

@@ -17,7 +17,7 @@ from mxlab.recipes.statistics import Moments
 from mxlab.recipes.step import Basis
 from mxlab.recipes.steps.gains import Awq
 from mxlab.recipes.steps.matrices import balancing_matrix
-from tests.helpers import SMALL, assert_close, experiment_of, gaussian, weight_like
+from tests.helpers import SMALL, assert_close, experiment_of, gaussian, in_layer, weight_like
 
 INPUTS = np.float64(gaussian(2000, 72, seed=1) @ (np.eye(72) + 0.3 * gaussian(72, 72, seed=2)))
 PRODUCTS = INPUTS.T @ INPUTS / len(INPUTS)
@@ -70,7 +70,7 @@ def test_smoothquant_s_gains_and_the_imatrix(tiny):
     x = mxlab.capture(tiny, **calibration)["layers.1.mlp.hidden"].reshape(1024, -1)
     weight, place = np.asarray(experiment.model.load("layers.1.mlp.down_proj.weight")), ("weights", "mlp.down_proj")
     smoothed, weighted = (
-        experiment.uniform({"weights": r}).by_layer[1][place] for r in ("q4_0:smooth=0.7", "mxfp4:imatrix")
+        in_layer(experiment.uniform({"weights": r}), 1)[place] for r in ("q4_0:smooth=0.7", "mxfp4:imatrix")
     )
     expected = np.abs(x).max(0) ** 0.7 / np.abs(weight).max(0) ** 0.3
     (tables,) = experiment.quantizers.fitter.quantizer(smoothed).basis.tables
@@ -89,7 +89,7 @@ def test_a_weight_and_its_input_share_a_basis_that_keeps_their_product(tmp_path,
     tensors["model.layers.0.post_attention_layernorm.weight"][::16] *= 30
     safetensors_files.write_file(file, tensors, {})
     experiment = experiment_of(tmp_path)
-    own = experiment.uniform({"weights": f"mxfp4:{steps}", "activations": "mxfp8"}).by_layer[0]
+    own = in_layer(experiment.uniform({"weights": f"mxfp4:{steps}", "activations": "mxfp8"}), 0)
     of_input, of_weight = (
         experiment.quantizers.fitter.quantizer(own[place]).basis
         for place in (("activations", "mlp.input"), ("weights", "mlp.up_proj"))
@@ -103,7 +103,7 @@ def test_a_weight_and_its_input_share_a_basis_that_keeps_their_product(tmp_path,
 @pytest.mark.parametrize("steps", ["center:smooth:rotate=32", "center:balance=matrix"])
 def test_q_and_k_share_a_basis_that_keeps_differences_of_scores(tiny, steps):
     experiment = experiment_of(tiny)
-    own = experiment.uniform({"k": f"q4_0:{steps}", "q": "q8_0"}).by_layer[1]
+    own = in_layer(experiment.uniform({"k": f"q4_0:{steps}", "q": "q8_0"}), 1)
     of_q, of_k = (experiment.quantizers.fitter.quantizer(own[site, ""]).basis for site in "qk")
     q, k = gaussian(2, 4, 64), gaussian(2, 2, 64, seed=1)
     scores = (of_q.enter(q) * np.diff(of_k.enter(k), axis=0).repeat(2, 1)).sum(-1)

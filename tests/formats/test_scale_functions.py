@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mxlab
-from mxlab.formats import scale_functions
+from mxlab.formats import block_functions
 from mxlab.recipes.parse import parse_recipe
 from tests.helpers import gaussian
 
@@ -94,11 +94,11 @@ def decorated(blocks: jax.Array) -> jax.Array:
 )
 def test_source_that_stands_alone(function):
     scope = {}
-    exec(scale_functions.checked_source(scale_functions.custom_rule(function, 32)), scope)
+    exec(block_functions.custom_rule(function, 32).function.source("scale"), scope)
     np.testing.assert_allclose(scope["scale"](X[:, :32]), function(X[:, :32]), rtol=1e-6)
 
 
 def test_a_function_without_source_runs_and_claims_none():
-    rule = scale_functions.custom_rule(eval("lambda b: abs(b).max(-1)"), 32)
-    np.testing.assert_array_equal(rule.function(X[:, :32]), np.abs(X[:, :32]).max(-1))
-    assert scale_functions.checked_source(rule) == ""
+    rule = block_functions.custom_rule(eval("lambda b: abs(b).max(-1)"), 32)
+    np.testing.assert_array_equal(rule.function(X[:, :32])[:, 0], np.abs(X[:, :32]).max(-1))
+    assert rule.function.source("scale") == ""

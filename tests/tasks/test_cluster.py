@@ -9,6 +9,7 @@ import pytest
 import mxlab
 from mxlab.engine.store import Store
 from tests.helpers import SMALL
+from tests.own import methods
 
 distributed = pytest.importorskip("distributed")
 RECIPES = {"k": "mxfp4,q4_0:center,q5_0,q8_0,none", "weights": "none,q4_0,mxfp4,q8_0"}
@@ -31,7 +32,11 @@ def test_results_agree_and_a_killed_worker_loses_and_doubles_nothing(tiny, monke
             monkeypatch.setattr(Store, "put", put_and_kill)
             remote = mxlab.sweep(tiny, scheduler=client, **RECIPES, **SMALL)
             assert len(stored) == len(set(stored)) == 20
-        own = {"k": "mxfp4,own", "formats": {"own": {"element": "int4", "scale": lambda b: abs(b).max(-1) / 7}}}
+        methods.define()
+        own = {
+            "k": "mxfp4,own,e8:pca,pairs:forward",
+            "formats": {"own": {"element": "int4", "scale": lambda b: abs(b).max(-1) / 7}},
+        }
         by_address = mxlab.sweep(tiny, scheduler=cluster.scheduler_address, **own, **SMALL)
     np.testing.assert_allclose(by_address["kl"], mxlab.sweep(tiny, **own, **SMALL)["kl"], rtol=1e-5)
     for name in ("kl", "ppl", "sqnr"):

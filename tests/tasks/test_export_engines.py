@@ -15,7 +15,7 @@ from mxlab.checkpoints import gguf_files, safetensors_files
 from mxlab.exports import gguf_keys
 from mxlab.models import synthetic
 from mxlab.models.model import open_model
-from tests.helpers import SMALL, edited, experiment_of, llama_perplexity, rewritten
+from tests.helpers import SMALL, edited, experiment_of, in_layer, llama_perplexity, rewritten
 
 TEXT = mxlab.bundled("data/evaluation.txt")
 FUSED = [[f"self_attn.{part}_proj" for part in "qkv"], ["mlp.gate_proj", "mlp.up_proj"]]
@@ -39,7 +39,7 @@ def test_vllm_s_fused_weights_are_those_of_the_sweep(tiny, tmp_path, recipe):
         mxlab.export(tiny, weights=recipe, text=TEXT, out=tmp_path / "out", **SMALL),
         experiment_of(tiny),
     )
-    placements = experiment.uniform({"weights": recipe}).by_layer[1]
+    placements = in_layer(experiment.uniform({"weights": recipe}), 1)
     for names in FUSED:
         swept = np.concatenate([experiment.quantizers.linear(placements["weights", name]).values for name in names])
         np.testing.assert_allclose(as_vllm_loads(folder, 1, names), swept, rtol=3e-7)

@@ -18,7 +18,7 @@ import xarray as xr
 import mxlab
 from mxlab.engine.measure import Measurer
 from mxlab.models import synthetic
-from mxlab.plans.rules import Slot
+from mxlab.plans.slots import Slot
 from tests.helpers import SMALL, experiment_of, run
 
 TEXT = mxlab.bundled("data/evaluation.txt")

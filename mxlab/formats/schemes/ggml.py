@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array
 
+from mxlab.errors import InputError
 from mxlab.formats import exact, search
 from mxlab.formats.exact import divide, reciprocal
 from mxlab.formats.format import Blocks, Fields, FieldShape, Format, Scheme
+from mxlab.formats.grids import Minifloat
 
 # ggml takes a block below this as all zeros.
 GROUP_EPSILON = 1e-15
@@ -126,3 +128,16 @@ class Affine(Scheme):
     def restore(self, fmt: Format, levels: Array, fields: Fields, tensor_scale: Array | None) -> Array:
         scale, offset = self.affine(fmt, fields)
         return exact.settle(levels * scale) + offset
+
+
+@dataclass(frozen=True)
+class Asymmetric(Affine):
+    """As Affine, but the codes follow the scale and offset as they are stored, which a narrow scale type needs."""
+
+    def check(self, fmt: Format) -> None:
+        if not (isinstance(fmt.scale_type, Minifloat) and fmt.scale_type.signed):
+            raise InputError(f"an offset has a sign, so {fmt.element} needs a scale type such as f16, bf16 or e4m3")
+
+    def encode(self, fmt: Format, blocks: Blocks) -> tuple[Array, Fields]:
+        fields = super().encode(fmt, blocks)[1]
+        return self.round(fmt, blocks, fields), fields

@@ -13,9 +13,8 @@ from jax import Array
 from mxlab.errors import InputError
 from mxlab.formats import codec, exact
 from mxlab.formats.format import Format
-from mxlab.recipes import values
 from mxlab.recipes.statistics import Statistics, diagonal, floored
-from mxlab.recipes.step import CENTRE, FITTED, TABLE_BITS, Basis, Step, Tables
+from mxlab.recipes.step import CENTRE, FITTED, OWN, TABLE_BITS, Basis, Step, Tables
 from mxlab.sites import CACHE_SITES, LINEAR_SITES
 
 AWQ_STRENGTHS = np.linspace(0, 1, 20)
@@ -39,11 +38,6 @@ class Center(Step):
     name, rank, sites = "center", CENTRE, CACHE_SITES
     asks_of_engine = "subtract a calibrated mean before writing, and add it back on reading"
 
-    @classmethod
-    def parse(cls, value: str | None, site: str, fmt: Format) -> Self:
-        values.flag(cls.name, value)
-        return cls()
-
     def needs(self, site: str) -> set[str]:
         return set() if self.mirrored else {"moments"}
 
@@ -53,7 +47,7 @@ class Center(Step):
     def bits(self, width: int) -> int:
         return TABLE_BITS * width
 
-    def fit(self, statistics: Statistics, recipe_steps: tuple[Step, ...], seed: int) -> Tables:
+    def fit(self, statistics: Statistics, recipe_steps: tuple[Step, ...], earlier: Basis) -> Tables:
         return {"mean": stored(statistics.moments().mean)}
 
     def enter(self, x: Array, tables: Tables, seed: int) -> Array:
@@ -118,7 +112,7 @@ class Smooth(Gain):
     def needs(self, site: str) -> set[str]:
         return {"moments"}
 
-    def fit(self, statistics: Statistics, recipe_steps: tuple[Step, ...], seed: int) -> Tables:
+    def fit(self, statistics: Statistics, recipe_steps: tuple[Step, ...], earlier: Basis) -> Tables:
         if statistics.site in CACHE_SITES:
             variance = floored(diagonal(products_as_seen(statistics, recipe_steps)))
             return {"gain": stored(variance ** (-self.strength / 2))}
@@ -148,11 +142,6 @@ class Awq(Gain):
     format: Format | None = None
     name, sites = "awq", LINEAR_SITES
 
-    @classmethod
-    def parse(cls, value: str | None, site: str, fmt: Format) -> Self:
-        values.flag(cls.name, value)
-        return cls()
-
     @property
     def spelling(self) -> str:
         return f"awq for {self.format.spelling}" if self.format else "awq"
@@ -165,11 +154,13 @@ class Awq(Gain):
     def needs(self, site: str) -> set[str]:
         return {"moments", "products"}
 
-    def fit(self, statistics: Statistics, recipe_steps: tuple[Step, ...], seed: int) -> Tables:
+    def fit(self, statistics: Statistics, recipe_steps: tuple[Step, ...], earlier: Basis) -> Tables:
         products, weights = jnp.asarray(statistics.products(), jnp.float32), statistics.weights()
+        # A user's steps come later, and may be fitted to the result of this one.
+        steps = tuple(step for step in recipe_steps if step.rank != OWN)
 
         def output_error(tables: Tables) -> float:
-            basis = Basis(recipe_steps, tuple(tables if step == self else None for step in recipe_steps), seed)
+            basis = Basis(steps, tuple(tables if step == self else None for step in steps), earlier.seed)
             rounded = (codec.round_trip(self.format, basis.enter(weight), codec.Guide()) for weight in weights)
             return sum(
                 float(_output_error(basis.leave(y) - x, products)) for x, y in zip(weights, rounded, strict=True)

@@ -10,7 +10,7 @@ from jax import Array
 from mxlab.formats.format import Format
 from mxlab.recipes import values
 from mxlab.recipes.statistics import Statistics, diagonal, floored
-from mxlab.recipes.step import FITTED, TABLE_BITS, Step, Tables
+from mxlab.recipes.step import FITTED, TABLE_BITS, Basis, Step, Tables
 from mxlab.recipes.steps.gains import Gain, products_as_seen, stored
 from mxlab.sites import CACHE_SITES, LINEAR_SITES
 
@@ -79,7 +79,7 @@ class Balance(Gain):
     def needs(self, site: str) -> set[str]:
         return {"moments", "gradients"}
 
-    def fit(self, statistics: Statistics, recipe_steps: tuple[Step, ...], seed: int) -> Tables:
+    def fit(self, statistics: Statistics, recipe_steps: tuple[Step, ...], earlier: Basis) -> Tables:
         variance = floored(diagonal(products_as_seen(statistics, recipe_steps)))
         gain = (floored(diagonal(statistics.gradient_products())) / variance) ** 0.25
         return {"gain": stored(gain / np.sqrt(floored((gain**2 * variance).mean(-1, keepdims=True))))}
@@ -104,7 +104,7 @@ class BalanceByMatrix(_Matrix):
     def bits(self, width: int) -> int:
         return TABLE_BITS * width * width
 
-    def fit(self, statistics: Statistics, recipe_steps: tuple[Step, ...], seed: int) -> Tables:
+    def fit(self, statistics: Statistics, recipe_steps: tuple[Step, ...], earlier: Basis) -> Tables:
         products = products_as_seen(statistics, recipe_steps)
         matrix = balancing_matrix(_hedged(products), _hedged(statistics.gradient_products()))
         power = floored(diagonal(matrix.mT @ products @ matrix).mean(-1, keepdims=True))
@@ -139,7 +139,7 @@ class Wush(_Matrix):
     def bits(self, width: int) -> int:
         return TABLE_BITS * width * self.size
 
-    def fit(self, statistics: Statistics, recipe_steps: tuple[Step, ...], seed: int) -> Tables:
+    def fit(self, statistics: Statistics, recipe_steps: tuple[Step, ...], earlier: Basis) -> Tables:
         weights = jnp.concatenate(statistics.weights())
         rows = weights.reshape(len(weights), -1, self.size)
         data = np.asarray(jnp.einsum("tgi,tgj->gij", rows, rows, precision="highest"), np.float64) / len(rows)

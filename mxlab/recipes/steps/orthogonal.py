@@ -8,7 +8,7 @@ from jax import Array
 from mxlab.errors import InputError
 from mxlab.formats.format import Format
 from mxlab.recipes import hadamard, values
-from mxlab.recipes.step import ORDER, ROTATION, SIGNS, Step, Tables
+from mxlab.recipes.step import ORDER, ROTATION, SIGNS, Place, Step, Tables
 from mxlab.sites import ARRAY, HEAD_SITES, SITES
 
 
@@ -46,9 +46,9 @@ class Rotate(_Orthogonal):
     def span(self, width: int) -> int:
         return self.size or max(width, 1)
 
-    def check(self, site: str, width: int) -> str:
-        hadamard.check_size(self.span(width), width)
-        return ""
+    def at(self, place: Place, fmt: Format) -> Self:
+        hadamard.check_size(self.span(place.shape[1]), place.shape[1])
+        return self
 
     def enter(self, x: Array, tables: Tables, seed: int) -> Array:
         return hadamard.rotate(x, self.span(x.shape[-1]))
@@ -56,7 +56,7 @@ class Rotate(_Orthogonal):
     def leave(self, y: Array, tables: Tables, seed: int) -> Array:
         return hadamard.rotate(y, self.span(y.shape[-1]), inverse=True)
 
-    def importance(self, by_channel: Array) -> Array:
+    def importance(self, by_channel: Array, tables: Tables) -> Array:
         # Every rotated channel is an equal mix of its run's.
         size = self.span(len(by_channel))
         return by_channel.reshape(-1, size).mean(-1).repeat(size)
@@ -71,18 +71,13 @@ class Signs(_Orthogonal):
 
     name, rank, asks_of_engine = "signs", SIGNS, "flip channels by seeded signs"
 
-    @classmethod
-    def parse(cls, value: str | None, site: str, fmt: Format) -> Self:
-        values.flag(cls.name, value)
-        return cls()
-
     def enter(self, x: Array, tables: Tables, seed: int) -> Array:
         return x * hadamard.random_signs(seed, x.shape[-1])
 
     def leave(self, y: Array, tables: Tables, seed: int) -> Array:
         return self.enter(y, tables, seed)
 
-    def importance(self, by_channel: Array) -> Array:
+    def importance(self, by_channel: Array, tables: Tables) -> Array:
         return by_channel
 
 
@@ -104,10 +99,10 @@ class Interleave(_Orthogonal):
         order = values.choice(cls.name, value, "interleaved", "halves")
         return cls() if order == "interleaved" and site != "v" else None
 
-    def check(self, site: str, width: int) -> str:
-        if width % 2:
-            raise InputError(f"order=interleaved needs an even width, not {width}")
-        return ""
+    def at(self, place: Place, fmt: Format) -> Self:
+        if place.shape[1] % 2:
+            raise InputError(f"order=interleaved needs an even width, not {place.shape[1]}")
+        return self
 
     def enter(self, x: Array, tables: Tables, seed: int) -> Array:
         return _transposed(x, 2)
@@ -115,5 +110,5 @@ class Interleave(_Orthogonal):
     def leave(self, y: Array, tables: Tables, seed: int) -> Array:
         return _transposed(y, max(y.shape[-1] // 2, 1))
 
-    def importance(self, by_channel: Array) -> Array:
+    def importance(self, by_channel: Array, tables: Tables) -> Array:
         return _transposed(by_channel, 2)
