@@ -69,7 +69,7 @@ def test_notebooks_are_copied_and_never_overwritten(command, tmp_path):
     first, *others = sorted((tmp_path / "course").iterdir())
     first.write_text("mine")
     assert command("notebooks", "course")[0] == 0
-    assert first.read_text() == "mine" and len(others) == 9
+    assert first.read_text() == "mine" and len(others) == 10
 
 
 def config_with(**changes):

@@ -39,7 +39,7 @@ def test_examples(page, tiny, tmp_path, monkeypatch):
         if language == "toml":
             (tmp_path / code.split()[1]).write_text(code)
         elif language == "python":
-            for library in re.findall(r"^(?:import|from) (transformers|distributed)", code, re.MULTILINE):
+            for library in re.findall(r"^(?:import|from) (transformers|distributed|optax)", code, re.MULTILINE):
                 pytest.importorskip(library)
             exec(code.replace("HuggingFaceTB/SmolLM2-135M", str(tiny)), names)
         else:

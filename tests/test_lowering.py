@@ -62,8 +62,13 @@ def test_every_jitted_function_lowers_at_full_precision(family, tiny, tmp_path, 
     mxlab.compare(gaussian(4, 64), "nvfp4")
     for name in ("gpt_oss", "qwen3_5"):
         mxlab.sweep(family(name)[1], k="q8_0", **SMALL)
-    # These run only inside other jitted functions, and are lowered with them.
-    assert names - set(calls) == {"mxlab.recipes.feedback.compensated"}
+    mxlab.define_format("listed", element=[-1, 0, 1])
+    objective = mxlab.Study(tiny, **SMALL).objective(k="listed")
+    jax.grad(objective.measured)(objective.parameters)
+    mxlab.sweep(family("gpt_oss")[1], activations="q8_0", method="predict", **SMALL)
+    # These run only inside other jitted functions or a gradient, and multiply no matrices or are lowered with those.
+    inner = {"feedback.compensated", "gradients._tangent"}
+    assert names - set(calls) == {f"mxlab.recipes.{name}" for name in inner}
     for name, (function, arguments, options) in calls.items():
         products = [
             line for line in lowered(function, *arguments, **options).splitlines() if "stablehlo.dot_general" in line

@@ -20,7 +20,7 @@ def test_it_runs_and_is_stored_without_outputs(path, tiny, tmp_path):
         code[
             0
         ].source += f"\nMODEL, RUN = {str(tiny)!r}, dict(chunks=2, context=64)\nSEARCH = dict(calibration_chunks=1)"
-    code[0].source += "\nFORMATS = ['mxfp4', 'q4_0']"
+    code[0].source += "\nFORMATS, STEPS = ['mxfp4', 'q4_0'], 2"
     nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     shown = {kind for cell in code for output in cell.outputs for kind in output.get("data", ())}
     assert shown & {"image/png", "text/html", "application/vnd.jupyter.widget-view+json"}

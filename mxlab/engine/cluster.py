@@ -14,7 +14,7 @@ from mxlab.engine.setup import Setup, find_devices
 from mxlab.engine.store import Piece, digest
 from mxlab.errors import InputError
 from mxlab.models.model import Model, open_model
-from mxlab.plans.rules import Calibrated
+from mxlab.plans.rules import Calibrated, hash_of
 
 CONNECT_SECONDS = 10
 # JAX already uses all of a worker's cores, and a Measurer isn't for sharing.
@@ -43,7 +43,8 @@ def _opened(checkpoint: Checkpoint) -> Model:
 
 
 @functools.lru_cache(maxsize=1)
-def _measurer(checkpoint: Checkpoint, device: str | None, dtype: str) -> Measurer:
+def _measurer(checkpoint: Checkpoint, device: str | None, dtype: str, own_tables_hash: str) -> Measurer:
+    """Other tables from a user's `fit` need a new one, which has derived nothing from the old."""
     setup = Setup(_opened(checkpoint), devices=find_devices(device), dtype=dtype, quiet=True)
     return Measurer(Quantizers(Fitter(setup)))
 
@@ -54,12 +55,16 @@ class _Order:
     calibrations: list[Calibrated]
     own_tables: dict[Any, Any]
 
+    @functools.cached_property
+    def own_tables_hash(self) -> str:
+        return digest(list(map(hash_of, self.own_tables.values())))
+
     def device_kind(self) -> str:
         return str(find_devices(self.settings[1])[0].device_kind)
 
     def run(self, job: Job, checkpoints: list[Checkpoint | None]) -> tuple[str, list[Piece]]:
         with _ONE_AT_A_TIME:
-            measurer = _measurer(*self.settings)
+            measurer = _measurer(*self.settings, self.own_tables_hash)
             for calibrated in self.calibrations:
                 measurer.quantizers.fitter.add(calibrated)
             measurer.quantizers.fitter.own_tables |= self.own_tables

@@ -1,5 +1,6 @@
 """From placements to quantizers: their tables, fitted on calibration text or taken from a saved plan."""
 
+import hashlib
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -21,7 +22,7 @@ from mxlab.plans.slots import OUTSIDE, Slot, input_of, width_at
 from mxlab.recipes.quantizer import Quantizer
 from mxlab.recipes.roundings import damped
 from mxlab.recipes.statistics import diagonal, floored
-from mxlab.recipes.step import Basis, Step, Tables
+from mxlab.recipes.step import Basis, Step, Tables, fitted_among
 from mxlab.recipes.steps.gains import stored
 from mxlab.sites import SITE, TOKEN_SITES
 from mxlab.text import token_hash
@@ -41,8 +42,12 @@ def _leaf_names(fitted: Fitted) -> list[str]:
     ]
 
 
-def _is_fitted_by_a_user(step: Step, site: str) -> bool:
-    return bool(step.identity and step.needs(site))
+def fitted_by_a_user(placed: Placement) -> list[Step]:
+    return [step for step in placed.recipe.steps if step.identity and step.needs(placed.site)]
+
+
+def _built_in(placed: Placement, tables: Iterable[Tables]) -> tuple[Tables, ...]:
+    return tuple(None if step.identity else own for step, own in zip(placed.recipe.steps, tables, strict=True))
 
 
 class Fitter:
@@ -81,8 +86,7 @@ class Fitter:
         self.calibrate(placed for placed in placements if placed.recipe.identities)
 
     def _hash(self, placed: Placement) -> str:
-        steps = [] if self._saved_under(placed) else placed.recipe.steps
-        own = (self.step_tables(placed, step) for step in steps if _is_fitted_by_a_user(step, placed.site))
+        own = (self.step_tables(placed, step) for step in fitted_by_a_user(placed))
         return placed.saved + "".join(map(hash_of, own))
 
     def table_hashes(self, placements: Iterable[Placement]) -> list[str]:
@@ -114,20 +118,29 @@ class Fitter:
             slot = Slot(OUTSIDE, "embedding")
         return placed._replace(slot=slot, recipe=replace(placed.recipe, steps=steps))
 
+    def _own_name(self, owner: Placement, step: Step) -> str:
+        """What a plan calls a user's tables. They are saved for their owner, so that any partner finds them."""
+        chain = ":".join(own.spelling for own in fitted_among(owner.recipe.steps, step))
+        where = f"{owner.site}/{self.statistics(owner).place}"
+        return f"own/{where}/{hashlib.sha256(chain.encode()).hexdigest()[:20]}/{owner.seed}"
+
     def owners_tables(self, owner: Placement, step: Step) -> Tables:
         statistics, steps = self.statistics(owner), owner.recipe.steps
-        earlier = steps[: steps.index(step)]
-        key = statistics.site, statistics.place, step, owner.seed, owner.calibration
+        key = statistics.site, statistics.place, fitted_among(steps, step), step, owner.seed, owner.calibration
 
         def fit() -> Tables:
+            earlier = steps[: steps.index(step)]
             basis = Basis(earlier, tuple(self.step_tables(owner, own) for own in earlier), owner.seed)
             return step.fit(statistics, steps, basis)
 
         if not step.identity:
-            return self._tables.get((key, steps), fit)
-        if (key, earlier) not in self.own_tables:
-            self.own_tables[key, earlier] = jax.device_get(fit())
-        return self.own_tables[key, earlier]
+            return self._tables.get((key, owner.saved), fit)
+        names = {leaf: f"{self._own_name(owner, step)}/{leaf}" for leaf in step.blank(statistics.width)}
+        if set(names.values()) <= (saved := self._saved[owner.saved]).keys():
+            return {leaf: saved[name] for leaf, name in names.items()}
+        if (key, owner.saved) not in self.own_tables:
+            self.own_tables[key, owner.saved] = jax.device_get(fit())
+        return self.own_tables[key, owner.saved]
 
     def step_tables(self, placed: Placement, step: Step) -> Tables:
         if not step.needs(placed.site):
@@ -165,8 +178,11 @@ class Fitter:
     def _load(self, placed: Placement, key: str) -> Fitted:
         saved = self._saved[placed.saved]
         hints = {name: 0 for name in ("importance", "tensor_peak", "hessian") if f"{key}/{name}" in saved}
-        blank = tuple(step.blank(width_at(self.architecture, placed.slot)) for step in placed.recipe.steps), hints
-        return jax.tree.unflatten(jax.tree.structure(blank), [saved[f"{key}/{n}"] for n in _leaf_names(blank)])
+        steps, width = placed.recipe.steps, width_at(self.architecture, placed.slot)
+        blank = _built_in(placed, (step.blank(width) for step in steps)), hints
+        tables, hints = jax.tree.unflatten(jax.tree.structure(blank), [saved[f"{key}/{n}"] for n in _leaf_names(blank)])
+        pairs = zip(steps, tables, strict=True)
+        return tuple(self.step_tables(placed, step) if step.identity else own for step, own in pairs), hints
 
     def _fitted(self, placed: Placement) -> Fitted:
         def make() -> Fitted:
@@ -179,10 +195,14 @@ class Fitter:
         """The placements' tables, named so that `add` finds them again."""
         saved: dict[str, np.ndarray] = {}
         for placed in (placed for placed in placements if placed.calibration):
-            fitted = self._fitted(placed)
+            tables, hints = self._fitted(placed)
+            fitted = _built_in(placed, tables), hints
             own = dict(zip(_leaf_names(fitted), jax.tree.leaves(fitted), strict=True)) | {"saved": np.ones(1, np.uint8)}
-            saved |= {f"{placed.key}/{name}": np.array(table, order="C") for name, table in own.items()}
-        return saved
+            saved |= {f"{placed.key}/{name}": table for name, table in own.items()}
+            for step in fitted_by_a_user(placed):
+                owner = self.owner(placed, step), step.unmirrored
+                saved |= {f"{self._own_name(*owner)}/{leaf}": x for leaf, x in self.owners_tables(*owner).items()}
+        return {name: np.array(table, order="C") for name, table in saved.items()}
 
     def quantizer(self, placed: Placement, first: int = 0) -> Quantizer:
         """`first` is the chunk or row at which the tensor starts, so that each part draws its own noise."""

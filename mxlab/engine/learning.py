@@ -13,7 +13,7 @@ from jax import Array
 
 from mxlab import metrics
 from mxlab.engine import head
-from mxlab.engine.fitting import Fitter
+from mxlab.engine.fitting import Fitter, fitted_by_a_user
 from mxlab.engine.predict import Predictor
 from mxlab.engine.quantized import QuantizedBlock
 from mxlab.engine.quantizers import Quantizers
@@ -35,10 +35,6 @@ from mxlab.text import scored_positions
 # A step's tables by (its name, their place), and a format's {"levels": …} by (its name, "").
 Key = tuple[str, str]
 Variables = dict[Key, dict[str, Any]]
-
-
-def learned_steps(placed: Placement) -> list[Step]:
-    return [step for step in placed.recipe.steps if step.identity and step.needs(placed.site)]
 
 
 def key_of(fitter: Fitter, placed: Placement, step: Step) -> Key:
@@ -67,7 +63,7 @@ class _Differentiable(Quantizers):
 
     def _attached(self, placed: Placement, quantizer: Quantizer) -> Quantizer:
         basis, tables = quantizer.basis, list(quantizer.basis.tables)
-        for step in learned_steps(placed):
+        for step in fitted_by_a_user(placed):
             own, index = self.variables[key_of(self.fitter, placed, step)], basis.steps.index(step)
             tables[index] = tables[index] | self.fitter.as_placed(placed, step, own)
         is_listed = isinstance(placed.recipe.format.element, Codebook | Vectors)
@@ -123,7 +119,7 @@ class Evaluation:
 
     def _in_layer(self, layer: int) -> Variables:
         placements, fitter = self.configuration.by_layer.get(layer, ()), self.quantizers.fitter
-        keys = {key_of(fitter, placed, step) for placed in placements for step in learned_steps(placed)}
+        keys = {key_of(fitter, placed, step) for placed in placements for step in fitted_by_a_user(placed)}
         return {key: self.wanted.get(key, {}) for key in keys | {(placed.recipe.name, "") for placed in placements}}
 
     def _add(self, gradient: Variables, weight: float) -> None:

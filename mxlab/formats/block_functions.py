@@ -102,4 +102,4 @@ def custom_rule(function: Function, size: int) -> CustomRule:
     rule = ScaleFunction(function, size)
     if (np.asarray(rule(jnp.array([[-1.0], [0.1], [-40.0]]) * jnp.linspace(1, -0.5, size))) < 0).any():
         raise InputError("a scale rule must not return a negative scale; take the absolute value")
-    return CustomRule(rule, rule.fingerprint)
+    return CustomRule(rule, rule.fingerprint, rule.source("scale"))

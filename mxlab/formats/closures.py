@@ -17,6 +17,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from mxlab.errors import InputError
+
 MOST_WRITTEN_VALUES = 2**14
 _LIBRARIES = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 
@@ -54,6 +56,14 @@ def _globals_read(function: types.FunctionType) -> dict[str, Any]:
     return {name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__}
 
 
+def _frozen_cell(cell: types.CellType, within: tuple[Any, ...]) -> types.CellType:
+    try:
+        contents = cell.cell_contents
+    except ValueError:
+        raise InputError("a function reads a name that isn't set yet; define it after all that it uses") from None
+    return types.CellType(frozen(contents, within))
+
+
 def frozen(value: Any, within: tuple[Any, ...] = ()) -> Any:
     """A copy that later changes to its variables, arrays and helper functions don't reach."""
     if isinstance(value, np.ndarray):
@@ -62,6 +72,10 @@ def frozen(value: Any, within: tuple[Any, ...] = ()) -> Any:
         return type(value)(frozen(item, within) for item in value)
     if type(value) is dict:
         return {key: frozen(item, within) for key, item in value.items()}
+    if isinstance(value, dict):
+        mapping = copy.copy(value)
+        mapping.update(frozen(dict(value), within))
+        return mapping
     if isinstance(value, functools.partial):
         return functools.partial(frozen(value.func, within), *frozen(value.args), **frozen(value.keywords))
     if _is_record(value) and not any(value is outer for outer in within):
@@ -72,7 +86,7 @@ def frozen(value: Any, within: tuple[Any, ...] = ()) -> Any:
     if function is None or any(function is outer for outer in within):
         return value
     within = (*within, function)
-    cells = tuple(types.CellType(frozen(cell.cell_contents, within)) for cell in function.__closure__ or ())
+    cells = tuple(_frozen_cell(cell, within) for cell in function.__closure__ or ())
     scope = frozen(_globals_read(function), within) if _own(value) else function.__globals__
     defaults = frozen(function.__defaults__, within)
     twin = types.FunctionType(function.__code__, scope, function.__name__, defaults, cells)

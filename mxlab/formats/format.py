@@ -90,6 +90,7 @@ class CustomRule:
 
     function: Callable[[Array], Array] = field(compare=False, repr=False)
     fingerprint: str
+    source: str = field(compare=False, default="")
 
     def __str__(self) -> str:
         return "function"

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tomli_w
 
 from mxlab import files
@@ -29,7 +30,7 @@ _HEADER = "# A later rule overrides an earlier one. Run with: mxlab sweep --mode
 
 
 def _words(value: Any) -> list[str]:
-    items = value if isinstance(value, list) else [value]
+    items = value if isinstance(value, list | tuple | range | np.ndarray) else [value]
     words = [word.strip() for item in items for word in str(item).split(",") if word.strip()]
     if not words:
         raise InputError("a rule's site, layers, tensors or heads is empty; leave it out to mean all")

@@ -3,7 +3,9 @@
 A recipe with a step that isn't linear is decoded before the product, and shares nothing.
 """
 
+import contextlib
 import functools
+import graphlib
 from collections import defaultdict
 from dataclasses import replace
 
@@ -20,14 +22,16 @@ Keys = tuple[tuple[int, ...], Recipe]
 
 
 def _united(recipes: tuple[Recipe, ...]) -> tuple[Step, ...]:
-    steps = dict.fromkeys(step for recipe in recipes for step in recipe.steps)
-    try:
-        if len(united := ordered(steps)) == len(steps):
+    """All their steps, in an order that each of them agrees with."""
+    earlier: dict[Step, list[Step]] = defaultdict(list)
+    for recipe in recipes:
+        for index, step in enumerate(recipe.steps):
+            earlier[step] += recipe.steps[:index]
+    with contextlib.suppress(InputError, graphlib.CycleError):
+        if len(united := ordered(graphlib.TopologicalSorter(earlier).static_order())) == len(earlier):
             return united
-    except InputError:
-        pass
     listed = " and ".join(dict.fromkeys(repr(recipe.text) for recipe in recipes))
-    raise InputError(f"{listed} meet in one product, so they need the same rotation and channel scales")
+    raise InputError(f"{listed} meet in one product, so they need the same rotation and channel scales, in one order")
 
 
 def _with_steps(recipe: Recipe, steps: list[Step], group: tuple[Recipe, ...]) -> Recipe:

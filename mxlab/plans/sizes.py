@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from mxlab.formats.geometry import Geometry
 from mxlab.models.architecture import EMBEDDING, HEAD, Architecture
@@ -10,7 +10,7 @@ from mxlab.models.model import Model
 from mxlab.plans.placements import Configuration, Placement
 from mxlab.plans.slots import Slot, heads_at, input_of, slots, width_at
 from mxlab.recipes.recipe import KEPT_BITS, UNQUANTIZED, Recipe
-from mxlab.recipes.step import TABLE_BITS
+from mxlab.recipes.step import TABLE_BITS, fitted_among
 from mxlab.sites import CACHE_SITES, HEAD_SITES, SITES, TOKEN_SITES, WEIGHT_SITES
 
 TENSOR_SCALE_BITS = HESSIAN_BITS = 32
@@ -57,17 +57,20 @@ def _cache_table_bits(architecture: Architecture, slot: Slot, recipe: Recipe) ->
     return of_steps + _own_table_bits(architecture, slot, recipe)
 
 
-def _other_table_bits(architecture: Architecture, placements: Iterable[Placement]) -> dict[str, int]:
+def _other_table_bits(architecture: Architecture, placements: Collection[Placement]) -> dict[str, int]:
     """By site. Tables that several tensors share count once: with the weights, or with K."""
     counted, bits = set(), dict.fromkeys(SITES, 0)
-    calibrated = (placed for placed in placements if placed.calibration and placed.site not in CACHE_SITES)
+    calibrated = [placed for placed in placements if placed.calibration and placed.site not in CACHE_SITES]
+    with_keys = {placed.layer for placed in placements if placed.site == "k"} if calibrated else set()
     for placed in sorted(calibrated, key=lambda placed: placed.site in TOKEN_SITES):
         slot, recipe = placed.slot, placed.recipe
         if slot.site in TOKEN_SITES:
             bits[slot.site] += _own_table_bits(architecture, slot, recipe)
+        counts_with_keys = slot.site in HEAD_SITES and architecture.cache_layer(slot.layer) in with_keys
         for step in recipe.steps:
-            owner = slot.layer, input_of(architecture, slot) or slot.site, slot.heads, step.spelling
-            if owner not in counted and not (step.mirrored and slot.site in HEAD_SITES):
+            chain = tuple(own.spelling for own in (step, *fitted_among(recipe.steps, step)))
+            owner = slot.layer, input_of(architecture, slot) or slot.site, slot.heads, chain
+            if owner not in counted and not (step.mirrored and counts_with_keys):
                 bits[slot.site] += heads_at(architecture, slot) * step.bits(width_at(architecture, slot))
             counted.add(owner)
     return bits

@@ -38,7 +38,7 @@ def _drawers(runs: Sequence[xr.Dataset]) -> dict[str, Callable[[], Figure]]:
     }
     drawers["predicted_vs_measured"] = functools.partial(plots.predicted_vs_measured, runs)
     if len(runs) == 1:
-        searched = run_settings(first).get("verb") == "optimize"
+        searched = all(run_settings(run).get("verb") == "optimize" for run in named(first).values())
         if searched or MIXED in display.table(first).iloc[-1].to_numpy():
             drawers["bit_allocation"] = functools.partial(plots.bit_allocation, first)
         if not searched:

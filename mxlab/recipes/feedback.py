@@ -1,6 +1,6 @@
 """GPTQ for any format: columns are rounded in turn, under fixed scales, and later ones absorb the error.
 
-Columns that a format codes together take their turn together, as in QuIP#'s BlockLDLQ (arXiv 2402.04396).
+Columns that a format codes together take their turn together, by a block LDL factoring.
 """
 
 import contextlib

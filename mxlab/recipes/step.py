@@ -78,6 +78,8 @@ class Step(Part):
     belongs_to_weights: ClassVar[bool] = True
     # Up to a shift. Only such a step has a mirror, and lets second moments follow it.
     is_linear: ClassVar[bool] = True
+    # Whether its tables depend on the built-in steps that follow it.
+    looks_ahead: ClassVar[bool] = False
 
     @property
     def unmirrored(self) -> Self:
@@ -134,6 +136,13 @@ def _leave(steps: tuple[Step, ...], seed: int, y: Array, tables: tuple[Tables, .
     for step, own in zip(steps[::-1], tables[::-1], strict=True):
         y = step.leave(y, own, seed)
     return y
+
+
+def fitted_among(steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
+    """The steps that decide one step's tables, itself included."""
+    so_far = steps[: steps.index(step) + 1]
+    later = steps[len(so_far) :] if any(own.looks_ahead for own in so_far) else ()
+    return (*so_far, *(own for own in later if own.rank != OWN))
 
 
 def require_linear(steps: tuple[Step, ...], reader: str) -> None:

@@ -1,6 +1,5 @@
 """One sweep in the schema's shape again, after xarray has joined, selected or averaged it."""
 
-import itertools
 import re
 from typing import Any
 
@@ -66,48 +65,59 @@ def _bare(label: str) -> str:
 
 def _lost_axes(results: xr.Dataset, labels: list[str]) -> list[str]:
     words = {word.partition("=")[0] for label in labels for word in _bare(label).split()}
-    return [
-        axis for axis in AXES if axis not in results.dims and axis in words | ({"k", "v"} if "kv" in words else set())
-    ]
+    words |= {"k", "v"} if "kv" in words else set()
+    return [axis for axis in AXES if axis in words and axis not in results.dims]
+
+
+def _label_at(point: dict[str, str], by_bare: dict[str, str], in_the_base: list[str]) -> str:
+    """The configuration's own label, if there is one."""
+    plan = point.get("plan", NONE)
+    if plan == NONE:
+        label = label_of(point)
+        return (point.get("head") == NONE and by_bare.get(f"{label} head=none")) or by_bare.get(label, label)
+    lead = by_bare.get(f"plan={plan}", f"plan={plan}").removesuffix(PADDED)
+    label = label_of(point, lead, in_the_base)
+    return by_bare.get(_bare(label), label)
+
+
+def _check_unmixed(results: xr.Dataset, index: tuple[int, ...], label: str) -> None:
+    """Joining repeats a run along the axes that it lacks, and a mean then mixes its cells with other configurations."""
+    is_sound = label in results.indexes["configuration"]
+    for name, detail in {"kl": "kl_by_chunk", "kl_predicted": "predicted_by_configuration"}.items():
+        if is_sound and detail in results:
+            own = results[detail].sel(configuration=label).mean().item()
+            is_sound = np.isnan(own) or np.isclose(results[name].values[index], own, rtol=1e-3, atol=1e-12)
+    if not is_sound:
+        raise InputError("this mean mixes runs with different sites or chunks; average runs of the same sweep")
 
 
 def _labelled_by_axes(results: xr.Dataset) -> xr.Dataset:
     """A mean drops all text, but the axes still say what each cell is."""
-    labels = sorted(results["configuration"].values, key=len) if "configuration" in results.dims else []
+    if "configuration" not in results.dims:
+        raise InputError("these results no longer say what their configurations were; keep that dimension")
+    labels = sorted(results["configuration"].values, key=len)
     by_bare = {_bare(label): label for label in labels}
     axes, lost = list(map(str, results["kl"].dims)), dict.fromkeys(_lost_axes(results, labels), LOST)
     in_the_base = [axis for axis in axes if AS_IN_THE_BASE in results[axis].values]
     grid, texts = np.full(results["kl"].shape, "", object), {}
-    places = itertools.product(*(enumerate(results[axis].values) for axis in axes))
-    for place in itertools.compress(places, results["file_bytes"].notnull().values.reshape(-1)):
-        index, point = (
-            tuple(number for number, _ in place),
-            lost | dict(zip(axes, (own for _, own in place), strict=True)),
-        )
+    for index in map(tuple, np.argwhere(results["file_bytes"].notnull().values)):
+        point = lost | {axis: results[axis].values[place] for axis, place in zip(axes, index, strict=True)}
+        grid[index] = label = _label_at(point, by_bare, in_the_base)
+        if not lost and "label" not in results and len(labels) > 1:
+            _check_unmixed(results, index, label)
         is_plan = point.get("plan", NONE) != NONE
-        label = label_of(point, f"plan={point['plan']}", in_the_base) if is_plan else label_of(point)
-        untied = point.get("head") == NONE and by_bare.get(f"{label} head=none")
-        grid[index] = label = untied or by_bare.get(label, label)
-        planned = {site for site, size in _SIZE_OF.items() if is_plan and results[size].values[index] < 16}
-        recipes = {site: own for site, own in point.items() if own not in (NONE, AS_IN_THE_BASE)}
-        texts[label] = {f"{site}_recipe": recipes.get(site, MIXED if site in planned else NONE) for site in SITES}
-        texts[label]["padded"] = " ".join(site for site in (*recipes, *planned)) if label.endswith(PADDED) else ""
+        recipes = {site: MIXED for site, size in _SIZE_OF.items() if is_plan and results[size].values[index] < 16}
+        recipes |= {site: own for site, own in point.items() if site in SITES and own not in (NONE, AS_IN_THE_BASE)}
+        texts[label] = {f"{site}_recipe": recipes.get(site, NONE) for site in SITES}
+        texts[label]["padded"] = " ".join(recipes) if label.endswith(PADDED) else ""
     return _with_texts(results.assign(label=(axes, grid)), texts)
 
 
 def _with_texts(results: xr.Dataset, texts: dict[str, dict[str, str]]) -> xr.Dataset:
     """With these configurations, in their old order, and these texts wherever they have none."""
-    old = (
-        [label for label in results["configuration"].values if label in texts]
-        if "configuration" in results.dims
-        else []
-    )
+    old = [label for label in results["configuration"].values if label in texts]
     order = np.array(list(dict.fromkeys([*old, *texts])), object)
-    results = (
-        results.reindex(configuration=order)
-        if "configuration" in results.dims
-        else results.assign_coords(configuration=order)
-    )
+    results = results.reindex(configuration=order)
     for name in next(iter(texts.values()), {}):
         rebuilt = xr.DataArray(np.array([texts[label][name] for label in order], object), dims="configuration")
         results[name] = results[name].where(results[name].notnull(), rebuilt) if name in results else rebuilt
@@ -126,6 +136,9 @@ def restored(results: xr.Dataset) -> xr.Dataset:
     if missing := [name for name in SUMMARIES if name not in results]:
         raise InputError(f"this Dataset has lost the variable {missing[0]}; select by label, and keep all variables")
     results = _shaped(results)
+    if "configuration" not in results.dims and "label" in results:
+        labels = [own for own in results["label"].values.flat if isinstance(own, str) and own]
+        results = results.assign_coords(configuration=np.array(list(dict.fromkeys(labels)), object))
     if "label" not in results or "k_recipe" not in results:
         results = _labelled_by_axes(results)
     results["label"] = results["label"].where(results["label"].notnull(), "")

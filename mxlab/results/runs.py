@@ -29,6 +29,8 @@ def split(results: xr.Dataset) -> list[Run]:
     main = next((name for name in ("kl", "nmse") if isinstance(results, xr.Dataset) and name in results), None)
     if main is None:
         raise InputError("expected the Dataset of a sweep or of compare, with all its variables")
+    if not results[main].size:
+        raise InputError("this selection of the results is empty")
     own = (*AXES, "configuration") if main == "kl" else ("tensor", "format")
     sizes, found = {str(name): size for name, size in results[main].sizes.items() if name not in own}, []
     for index in np.ndindex(*sizes.values()):

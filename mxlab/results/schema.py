@@ -62,6 +62,7 @@ DETAILS = {
     "attention_error": (_LAYERS[:2], "1", "relative squared error of attention's output, on the same chunks"),
     "checkpoint_sqnr": (("configuration", "checkpoint_tensor"), "dB", "a checkpoint's tensors against the model's"),
     "checkpoint_bits": (("configuration", "checkpoint_tensor"), "bits/value", "a checkpoint's tensors as stored"),
+    "predicted_by_configuration": (("configuration",), "nats", "predicted KL divergence"),
     "predicted_by_layer": (_LAYERS, "nats", "share of the predicted KL"),
     "predicted_by_tensor": ((*_TERMS, "layer", "tensor"), "nats", "predicted KL by linear layer or input"),
     "predicted_by_head": ((*_TERMS, "layer", "attention_head"), "nats", "predicted KL by head"),

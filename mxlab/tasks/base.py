@@ -28,14 +28,18 @@ def is_checkpoint(given: str | Plan) -> bool:
 def _with_the_base_alone(combinations: Combinations, in_the_base: set[str]) -> Combinations:
     crossed = dict.fromkeys(site for point in combinations for site in point)
     alone = {site: AS_IN_THE_BASE if site in in_the_base else NONE for site in crossed}
-    return [alone, *(point for point in combinations if point != alone)]
+    points = (alone | changes(point) for point in combinations)
+    return [alone, *(point for point in points if point != alone)]
+
+
+def changes(point: dict[str, str]) -> dict[str, str]:
+    return {site: recipe for site, recipe in point.items() if recipe != AS_IN_THE_BASE}
 
 
 def on_plan(experiment: Experiment, plan: Plan, combinations: Combinations) -> list[Configuration]:
-    in_the_base, found = {slot.site for slot in plan.recipes(experiment.architecture)}, list[Configuration]()
+    in_the_base, found = {slot.site for slot in plan.recipes(experiment.architecture)}, []
     for point in _with_the_base_alone(combinations, in_the_base):
-        # The first is the base as it is.
-        own = experiment.planned(experiment.overridden(plan, point) if found else plan)
+        own = experiment.planned(experiment.overridden(plan, changes(point)))
         label = label_of(point, f"base={plan.name}", in_the_base) + (PADDED if own.label.endswith(PADDED) else "")
         found.append(replace(own, label=label, axes=point | own.axes))
     return found

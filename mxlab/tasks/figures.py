@@ -109,6 +109,7 @@ def predicted(
             "kl_predicted_high": prediction.high,
             "prediction_in_range": float(prediction.in_range and not routed),
             "ppl_predicted": np.exp(baseline_loss.mean() + prediction.kl),
+            "predicted_by_configuration": prediction.kl,
             "predicted_by_layer": np.where(used, by_layer, np.nan),
         }
     if own and "proxies" in own[0]:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from mxlab.engine import learning
+from mxlab.engine.fitting import fitted_by_a_user
 from mxlab.engine.learning import Evaluation, Key, Variables
 from mxlab.errors import InputError, unknown
 from mxlab.formats import custom
@@ -57,10 +58,10 @@ class Objective:
         self._experiment, self._plan, self._fitter = experiment, plan, experiment.quantizers.fitter
         self._layouts: dict[Key, tuple[TableLayout, list[str]]] = {}
         self._first: dict[str, Any] = {}
-        placements = self._configuration(plan).placements
+        placements = experiment.placements(plan)
         self._fitter.calibrate(placements)
         for placed in placements:
-            for step in learning.learned_steps(placed):
+            for step in fitted_by_a_user(placed):
                 assert isinstance(step, OwnStep)
                 owner, layout = self._fitter.owner(placed, step), step.form.layout
                 statistics, tables = self._fitter.statistics(owner), self._fitter.owners_tables(owner, step.unmirrored)
@@ -88,6 +89,7 @@ class Objective:
         return jax.tree.map(lambda x: x, self._first)
 
     def _configuration(self, plan: Plan) -> Configuration:
+        """Without saved tables, as what follows from the parameters must be derived again."""
         return Configuration("", placements=tuple(p._replace(saved="") for p in self._experiment.placements(plan)))
 
     def _variables(self, parameters: Parameters) -> Variables:

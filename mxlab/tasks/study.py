@@ -13,7 +13,7 @@ from mxlab.errors import InputError, unknown
 from mxlab.options import RunOptions, SweepOptions
 from mxlab.plans.rules import Plan
 from mxlab.sites import LAYER_SITES
-from mxlab.tasks import evaluate, sweep
+from mxlab.tasks import base, evaluate, sweep
 from mxlab.tasks.experiment import Experiment
 from mxlab.tasks.objective import Objective
 
@@ -82,8 +82,11 @@ class Study:
         combinations, plans = sweep.combinations_of(options, experiment.defined), (*options.plan, *options.base)
         if max(len(combinations), len(plans)) != 1 or (combinations and options.plan):
             raise InputError("an objective is for one configuration: give one recipe for each site, or one plan")
+        if any(map(base.is_checkpoint, options.base)):
+            raise InputError("an objective doesn't cover a quantized checkpoint; give a plan or a preset as base")
         plan = experiment.plan(plans[0]) if plans else Plan("", ())
-        plan = experiment.overridden(plan, combinations[0] if combinations else {})
+        point = combinations[0] if combinations else {}
+        plan = experiment.overridden(plan, base.changes(point) if options.base else point)
         if outside := [rule.site for rule in plan.rules if rule.site not in LAYER_SITES]:
             raise InputError(f"an objective doesn't cover the site {outside[0]}")
         self._require_held({rule.site for rule in plan.rules})

@@ -16,6 +16,7 @@ from mxlab.plans.rules import Plan
 from mxlab.recipes.definitions import Definitions, given_by
 from mxlab.recipes.parse import parse_recipe
 from mxlab.results import runs
+from mxlab.results.labels import AS_IN_THE_BASE
 from mxlab.sites import SITES
 from mxlab.tasks import against, base, evaluate, reproduce
 from mxlab.tasks.experiment import Combinations, Experiment, crossed
@@ -35,7 +36,10 @@ def combinations_of(options: SweepOptions, defined: Definitions) -> Combinations
     """The crossed recipes, each of which has been checked."""
     combinations = crossed({name: getattr(options, name) for name in LISTS})
     for site, recipe in dict.fromkeys(pair for point in combinations for pair in point.items()):
-        parse_recipe(recipe, site, defined)
+        if not (options.base and recipe == AS_IN_THE_BASE):
+            parse_recipe(recipe, site, defined)
+        elif defined.entry(recipe):
+            raise InputError(f"beside a base, {recipe!r} means that base's own recipes; rename your format")
     return combinations
 
 

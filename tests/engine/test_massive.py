@@ -47,4 +47,4 @@ def test_nor_where_they_are_milder(tmp_path, peak):
 
 def test_second_moments_that_rounding_left_indefinite():
     products = np.full((32, 32), 3.6e5, np.float32) - np.eye(32, dtype=np.float32) / 16
-    assert np.isfinite(feedback(products).shares).all()
+    assert np.isfinite(feedback(products, 1).shares).all()

@@ -24,7 +24,7 @@ PRODUCTS = INPUTS.T @ INPUTS / len(INPUTS)
 
 
 def with_gptq(weight, name, products):
-    quantizer = Quantizer(parse_recipe(f"{name}:gptq", "weights"), Basis(), model=feedback(products))
+    quantizer = Quantizer(parse_recipe(f"{name}:gptq", "weights"), Basis(), model=feedback(products, 1))
     return np.asarray(quantizer.round_trip(weight)[0])
 
 
@@ -127,7 +127,7 @@ def test_awq_protects_the_weights_of_large_inputs():
     moments = Moments(500, x.mean(0), np.abs(x).mean(0), (x**2).mean(0), *[np.abs(x).max(0)] * 2)
     statistics = SimpleNamespace(moments=lambda: moments, products=lambda: x.T @ x / 500, weights=lambda: [weight])
     step = Awq(parse_recipe("q4_0").format)
-    gain = step.fit(statistics, (step,), 0)["gain"]
+    gain = step.fit(statistics, (step,), Basis())["gain"]
 
     def error(gain):
         return np.sum((x @ (np.asarray(mxlab.fake_quantize(weight * gain, "q4_0")) / gain - weight).T) ** 2)

@@ -121,6 +121,21 @@ def test_a_partner_keeps_the_product_under_a_linear_step(recipes, first, second,
     assert_close(product(bases[0].enter(x), bases[1].enter(y)), product(x, y))
 
 
+def test_partners_keep_the_order_of_steps_and_unshared_tables_count_apart(tiny):
+    experiment = experiment_of(tiny)
+    placed = in_layer(experiment.uniform({"k": "q4_0:dct:turn", "q": "q8_0:turn"}), 0)
+    assert [step.name for step in placed["q", ""].recipe.steps] == ["dct", "turn"]
+    with pytest.raises(mxlab.InputError, match="in one order"):
+        experiment.uniform({"k": "q4_0:dct:turn", "q": "q8_0:turn:dct"})
+
+    def file_bytes(of_queries):
+        pairs = {"q_proj": of_queries, "k_proj": "q4_0:middle"}.items()
+        plan = mxlab.plan("p", *({"site": "weights", "tensors": name, "recipe": recipe} for name, recipe in pairs))
+        return experiment.sizes.of(experiment.planned(plan))["file_bytes"]
+
+    assert file_bytes("q4_0:dct:middle") - file_bytes("q4_0:middle") == 2 * 2 * experiment.architecture.width
+
+
 def test_a_step_that_is_not_linear_is_not_shared(tiny):
     recipes = {"k": "q4_0:compand:rotate=32", "q": "q8_0", "weights": "q4_0:dct", "activations": "q8_0:compand"}
     names = {
@@ -167,6 +182,9 @@ def test_a_script_serves_a_search_and_its_plan_keeps_its_tables(tiny, tmp_path, 
     script.write_text(SCRIPT.format(share=-9))
     edited, saved = kl_of(mxlab.sweep(tiny, kv=recipe, plan=tmp_path / "best", define=script, **SMALL))
     assert saved == best["kl"] and edited > 2 * saved
+    study = mxlab.Study(tiny, define=script, **SMALL)
+    objective = study.objective(plan=tmp_path / "best")
+    assert float(objective.measured(objective.parameters)) == pytest.approx(saved, rel=1e-4)
     with pytest.raises(mxlab.InputError, match="unknown format 'coded'"):
         mxlab.sweep(tiny, plan=tmp_path / "best", **SMALL)
 

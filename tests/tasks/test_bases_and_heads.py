@@ -19,7 +19,7 @@ def rule(site, recipe, **where):
 
 def test_sites_replace_a_plans_own_and_none_turns_them_off(tiny):
     base = mxlab.plan("b", rule("kv", "q4_0"), rule("weights", "q8_0", layers=1))
-    results = mxlab.sweep(tiny, base=base, v="none,mxfp4", method="both", **SMALL)
+    results = mxlab.sweep(tiny, base=base, k="base", v="none,mxfp4", method="both", **SMALL)
     by_hand = [
         mxlab.plan(str(v), rule("k", "q4_0"), rule("weights", "q8_0", layers=1), *([rule("v", v)] if v else []))
         for v in ("q4_0", None, "mxfp4")
@@ -29,7 +29,7 @@ def test_sites_replace_a_plans_own_and_none_turns_them_off(tiny):
     np.testing.assert_array_equal(
         rows[FIGURES], mxlab.table(mxlab.sweep(tiny, plan=by_hand, method="both", **SMALL))[FIGURES]
     )
-    assert results["kl"].sel(plan="b", v="base") == rows["kl"]["base=b"]
+    assert results["kl"].sel(plan="b", k="base", v="base") == rows["kl"]["base=b"]
     assert "--base plan-" in results.attrs["command"]
 
 

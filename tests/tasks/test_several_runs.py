@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import mxlab
 from mxlab import cli, plots
 from mxlab.models import synthetic
+from mxlab.plots import gallery
 from tests.helpers import SMALL, edited, gaussian
 
 RECIPES = {"k": "mxfp4,mxfp4:rotate=32:signs", "v": "q8_0", "plan": "kivi", "method": "both"}
@@ -34,7 +35,8 @@ def alone(tiny):
 
 
 def test_models_and_seeds_are_dimensions(tiny, other, alone, tmp_path, monkeypatch):
-    monkeypatch.setattr("mxlab.plots.gallery._drawers", lambda runs: {"frontier": lambda: plots.frontier(runs)})
+    every = gallery._drawers
+    monkeypatch.setattr(gallery, "_drawers", lambda runs: {name: every(runs)[name] for name in ("frontier", "heatmap")})
     words = ["sweep", "--model", tiny, "--model", other, "--seed", "0,1", "--out", tmp_path, "--quiet"]
     words += [word for name, value in (RECIPES | {"context": 64, "chunks": 2}).items() for word in (f"--{name}", value)]
     done = CliRunner().invoke(cli.app, list(map(str, words)), catch_exceptions=False)
@@ -107,6 +109,14 @@ def test_runs_with_other_sites_join_and_runs_that_disagree_do_not_merge(tiny, al
     rows = mxlab.table(xr.concat([alone[0], weights], pd.Index(["cache", "weights"], name="study"), join="outer"))
     pd.testing.assert_frame_equal(rows.loc["weights"], mxlab.table(weights))
     assert len(rows.loc["cache"]) == 4
+    with pytest.raises(mxlab.InputError, match="mixes runs with different sites"):
+        mxlab.table(joined([alone[0], weights]).mean("run"))
+    for method in ("measure", "predict"):
+        runs = [mxlab.sweep(tiny, k="none,mxfp4", method=method, **more, **SMALL) for more in ({}, {"v": "none,q8_0"})]
+        with pytest.raises(mxlab.InputError, match="mixes runs with different sites"):
+            mxlab.table(joined(runs).mean("run"))
+    with pytest.raises(mxlab.InputError, match="no longer say"):
+        mxlab.summary(weights.mean())
     with pytest.raises(mxlab.InputError, match="join them along a new dimension"):
         mxlab.table(xr.concat(alone, "k", data_vars="all"))
 

@@ -134,9 +134,10 @@ class OwnStep(Step):
         return self.form.layout.bits
 
     def fit(self, statistics: Statistics, recipe_steps: tuple[Step, ...], earlier: Basis) -> Tables:
-        found, layout = [], self.form.layout
-        for own in observed.Seen(statistics, earlier).by_head():
+        found, layout, seen = [], self.form.layout, observed.Seen(statistics, earlier)
+        for own in seen.by_head():
             found.append(self.definition.fitted(own))
+            observed.check_can_follow(f"the step {self.name}", seen.read, earlier.steps)
             if (other := TableLayout.of(self.name, found[-1])) != layout:
                 raise InputError(
                     f"fit of the step {self.name} must give tables of one shape and type at each width: "

@@ -140,7 +140,7 @@ class Awq(Gain):
     """
 
     format: Format | None = None
-    name, sites = "awq", LINEAR_SITES
+    name, sites, looks_ahead = "awq", LINEAR_SITES, True
 
     @property
     def spelling(self) -> str:
