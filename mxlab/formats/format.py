@@ -188,7 +188,7 @@ class Format:
     def __post_init__(self) -> None:
         if self.block is not None and not (min(self.tile(1)) >= 1 and math.prod(self.tile(1)) <= MAX_BLOCK):
             raise InputError(f"a block must hold 1 to {MAX_BLOCK} values")
-        ties = TIES if isinstance(self.element, Integers | Codebook) else TIES[:3]
+        ties = [rule for rule in TIES if rule != "up" or isinstance(self.element, Integers | Codebook)]
         if self.ties not in ties:
             raise unknown("tie rule", self.ties, ties)
         if str(self.scale) not in (rules := self.scheme.rules(self)):

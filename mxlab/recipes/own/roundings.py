@@ -1,7 +1,6 @@
 """A user's rounding. It moves values, and those then take their nearest level, so its codes are always valid."""
 
 import functools
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -18,6 +17,7 @@ from mxlab.formats.geometry import Geometry
 from mxlab.formats.traces import Trace
 from mxlab.recipes.columns import Columns
 from mxlab.recipes.own import observed, step_checks
+from mxlab.recipes.own.definition import Defined, Definition
 from mxlab.recipes.roundings import Rounding
 from mxlab.recipes.step import Place, Step, require_linear
 from mxlab.sites import ARRAY, HEAD_SITES, SITES
@@ -61,14 +61,8 @@ class Context:
 
 
 @dataclass(frozen=True)
-class RoundingDefinition:
-    name: str
+class RoundingDefinition(Definition):
     choose: Callable[..., Any] = field(compare=False, repr=False)
-    identity: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-    @property
-    def functions(self) -> dict[str, Any]:
-        return {"choose": self.choose}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -101,7 +95,7 @@ def _check_rows_alone(definition: RoundingDefinition, fmt: Format, width: int) -
 
 
 @dataclass(frozen=True)
-class OwnRounding(Rounding):
+class OwnRounding(Defined, Rounding):  # type: ignore[misc, override]
     """The fields after `definition` are set once it has a place."""
 
     definition: RoundingDefinition
@@ -109,14 +103,6 @@ class OwnRounding(Rounding):
     reads_hessian: bool = False
     sees_all_rows: bool = False
     sites, is_random = (*SITES, ARRAY), True
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return self.definition.name
-
-    @property
-    def identity(self) -> str:  # type: ignore[override]
-        return self.definition.identity
 
     @property
     def spelling(self) -> str:

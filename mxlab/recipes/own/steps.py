@@ -1,7 +1,6 @@
 """A user's step. Its functions see one head's rows and that head's tables, and run on each row alone."""
 
 import functools
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -16,6 +15,7 @@ from mxlab.formats import traces
 from mxlab.formats.format import Format
 from mxlab.formats.traces import Trace
 from mxlab.recipes.own import observed, step_checks
+from mxlab.recipes.own.definition import Defined, Definition
 from mxlab.recipes.own.tables import TableLayout
 from mxlab.recipes.statistics import Statistics
 from mxlab.recipes.step import OWN, Basis, Place, Step, Tables
@@ -34,17 +34,11 @@ class Form:
 
 
 @dataclass(frozen=True)
-class StepDefinition:
-    name: str
+class StepDefinition(Definition):
     enter: Callable[..., Any] = field(compare=False, repr=False)
     leave: Callable[..., Any] = field(compare=False, repr=False)
     fit: Callable[..., Any] | None = field(compare=False, repr=False)
-    identity: str = field(default_factory=lambda: uuid.uuid4().hex)
     forms: dict[tuple[str, int], Form] = field(default_factory=dict, compare=False, repr=False)
-
-    @property
-    def functions(self) -> dict[str, Any]:
-        return {"enter": self.enter, "leave": self.leave} | ({"fit": self.fit} if self.fit else {})
 
     def fitted(self, statistics: observed.Observed) -> Any:
         with traces.blamed_on(f"fit of the step {self.name} failed at {statistics.place}"):
@@ -82,21 +76,13 @@ def _transposed(function: Trace) -> Callable[[Array, Any], Array]:
 
 
 @dataclass(frozen=True)
-class OwnStep(Step):
+class OwnStep(Defined, Step):  # type: ignore[misc, override]
     """`bound` is None until the step has a place. If enter is y = x A + b, the mirror is y = x A⁻ᵀ."""
 
     definition: StepDefinition
     bound: Form | None = None
     rank, sites, belongs_to_weights = OWN, (*SITES, ARRAY), False
     asks_of_engine = "apply a step of yours, and undo it"
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return self.definition.name
-
-    @property
-    def identity(self) -> str:  # type: ignore[override]
-        return self.definition.identity
 
     @property
     def form(self) -> Form:
