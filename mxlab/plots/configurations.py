@@ -83,6 +83,7 @@ def _frontier_panel(
     """Returns what labels.place takes."""
     entries: dict[str, Line2D] = {}
     keys: dict[str, Line2D] = {}
+    of_runs: dict[str, Line2D] = {}
     ranked, marks, lines, hidden = [], [np.zeros((0, 2))], [np.zeros((0, 2))], 0
     for number, (run, results) in enumerate(runs.items()):
         rows = result_rows.comparable(result_rows.table(results), size)
@@ -99,7 +100,7 @@ def _frontier_panel(
         ax.plot(*np.pad(treads, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan).reshape(-1, 2).T, zorder=1, **line)
         ax.plot(x[front], kl[front], linestyle="", zorder=1, **_RING)
         if len(runs) > 1:
-            keys[run] = Line2D([], [], marker="o", **line, **_run_look(number, runs))
+            of_runs[run] = Line2D([], [], marker="o", **line, **_run_look(number, runs))
         if len(front):
             keys["Pareto front"] = Line2D(
                 [], [], linestyle="" if len(runs) > 1 else "-", color=GREY, linewidth=1, **_RING
@@ -122,8 +123,9 @@ def _frontier_panel(
     title = next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs"
     title += f" ({hidden} with zero or no KL not shown)" if hidden else ""
     style.finish(ax, plain(title, 70), f"{meaning} ({'MB' if units == 'bytes' else 'bits per value'})", KL)
-    style.legend(ax, keys | entries, 18)
-    labelled = [entry[1:] for entry in sorted(ranked, key=lambda entry: entry[0])]
+    style.legend(ax, of_runs | keys | entries, 18)
+    # Seeds that a recipe doesn't use give the very same point.
+    labelled = list(dict.fromkeys(entry[1:] for entry in sorted(ranked, key=lambda entry: entry[0])))
     return labelled, np.concatenate(marks), np.concatenate(lines)
 
 

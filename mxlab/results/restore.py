@@ -132,6 +132,14 @@ def _without_broadcast_axes(results: xr.Dataset) -> xr.Dataset:
     return results
 
 
+def _without_missing_layers(results: xr.Dataset) -> xr.Dataset:
+    """Joining gives a model the layers of a deeper one."""
+    if "bits_by_layer" not in results:
+        return results
+    has_bits = results["bits_by_layer"].notnull().any(("configuration", "site")).values
+    return results.isel(layer=has_bits) if has_bits.any() else results
+
+
 def restored(results: xr.Dataset) -> xr.Dataset:
     if missing := [name for name in SUMMARIES if name not in results]:
         raise InputError(f"this Dataset has lost the variable {missing[0]}; select by label, and keep all variables")
@@ -143,17 +151,10 @@ def restored(results: xr.Dataset) -> xr.Dataset:
         results = _labelled_by_axes(results)
     results["label"] = results["label"].where(results["label"].notnull(), "")
     results = _without_broadcast_axes(results)
-    on_the_grid = set(results["label"].values.reshape(-1))
-    kept = sorted(
-        (own for own in results["configuration"].values if own in on_the_grid), key=lambda own: own != BASELINE
-    )
-    results = results.sel(configuration=np.array(kept, object))
-    if (
-        "bits_by_layer" in results
-        and (has_bits := results["bits_by_layer"].notnull().any(("configuration", "site"))).any()
-    ):
-        results = results.isel(layer=has_bits.values)
-    return results
+    on_the_grid = set(results["label"].values.flat)
+    kept = [own for own in results["configuration"].values if own in on_the_grid]
+    results = results.sel(configuration=np.array(sorted(kept, key=lambda own: own != BASELINE), object))
+    return _without_missing_layers(results)
 
 
 def restored_comparison(results: xr.Dataset) -> xr.Dataset:

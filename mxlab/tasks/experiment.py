@@ -28,7 +28,7 @@ from mxlab.plans.files import open_plan
 from mxlab.plans.placements import UNSET, Configuration, Placement, resolve
 from mxlab.plans.rules import Calibrated, Plan, Rule
 from mxlab.plans.sizes import Sizes
-from mxlab.plans.slots import heads_at, slots
+from mxlab.plans.slots import Slot, heads_at, slots
 from mxlab.recipes.definitions import Definitions, given_by
 from mxlab.recipes.parse import parse_recipe
 from mxlab.results import folder
@@ -154,14 +154,15 @@ class Experiment:
         given.check_model(self.model.name, self.model.fingerprint)
         return given
 
+    def _heads_in(self, some: Iterable[Slot]) -> int:
+        return sum(heads_at(self.architecture, slot) for slot in some)
+
     def planned(self, plan: Plan) -> Configuration:
         chosen, columns = plan.recipes(self.architecture), {}
         for site in {slot.site for slot in chosen}:
             own = [slot for slot in chosen if slot.site == site]
-            heads = [
-                sum(heads_at(self.architecture, s) for s in some) for some in (own, slots(self.architecture, site))
-            ]
-            texts = {chosen[slot].text for slot in own} | ({NONE} if heads[0] < heads[1] else set())
+            covers_all = self._heads_in(own) == self._heads_in(slots(self.architecture, site))
+            texts = {chosen[slot].text for slot in own} | (set() if covers_all else {NONE})
             columns[site] = texts.pop() if len(texts) == 1 else MIXED
         return self._marked(Configuration(f"plan={plan.name}", columns, self.placements(plan), {"plan": plan.name}))
 
