@@ -14,6 +14,7 @@ from mxlab.models import decoder, gguf_settings, synthetic
 from mxlab.models import families as readers
 from mxlab.models.model import open_model
 from mxlab.plans import llama_cpp as caches
+from mxlab.plans.slots import Slot
 from tests.helpers import SMALL, assert_close, convert, edited, experiment_of, llama_perplexity, rewritten
 from tests.models import families
 
@@ -156,7 +157,7 @@ def test_llama_cpp_rotates_its_sliding_and_its_full_cache_apart():
     def keys(**sizes):
         config = {"model_type": "gemma4_text", "num_hidden_layers": 6, **sizes}
         recipes = caches.cache(readers.from_config(config), "q4_0")
-        return [recipes[layer, site, ""] for layer, site in ((0, "k"), (5, "k"), (5, "v"))]
+        return [recipes[Slot(layer, site)] for layer, site in ((0, "k"), (5, "k"), (5, "v"))]
 
     assert keys(head_dim=256, global_head_dim=512) == ["q4_0:rotate=256", "q4_0:rotate=512", "q4_0:rotate=64"]
     assert keys(head_dim=32, global_head_dim=64) == ["q4_0"] * 3
