@@ -129,8 +129,11 @@ def optimize(**given: Any) -> None:
 
 @_with_options(options.ExportOptions)
 def export(**given: Any) -> None:
-    """Write a quantized model as GGUF or compressed-tensors."""
-    print(f"Wrote {mxlab.export(**given)}")
+    """Write a quantized model as GGUF or compressed-tensors: the best of a size, or with your own recipes."""
+    parsed = options.ExportOptions.parse(given)
+    from mxlab.tasks import export as task
+
+    print(task.run(parsed))
 
 
 @_with_options(options.CaptureOptions)

@@ -1,6 +1,7 @@
 """The options of the commands that run a model, defined once for Python, the command line and sweep files."""
 
 import dataclasses
+import decimal
 import math
 import os
 import re
@@ -22,7 +23,7 @@ Words = tuple[str, ...]
 
 
 def option(kind: str, default: Any, help: str, **limits: Any) -> Any:
-    """`kind` is text, path, words (split at commas), paths, whole, wholes, number, flag, switch (a flag with a --no-
+    """`kind` is text, path, words (split at commas), paths, whole, wholes, number, bytes, flag, switch (a flag with a --no-
     form), layers, address or object (Python and files only).
     """
     return field(default=default, metadata={"kind": kind, "help": help, **limits})
@@ -42,6 +43,15 @@ def _several(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
 
 
+def _byte_count(name: str, value: Any) -> int:
+    match = re.fullmatch(
+        r"([0-9]+(?:\.[0-9]*)?(?:e\+?[0-9]{1,2})?)\s*(?:([kmgt])(i?)b|b|bytes)?", str(value).strip().lower()
+    )
+    if not match:
+        raise InputError(f"{name} must be a number of bytes, or a size such as 900MB, 4.2GB or 4GiB; not {value!r}")
+    return int(decimal.Decimal(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
 def checked(
     name: str, value: Any, kind: str, choices: Words = (), least: float = 0, most: float = 2**24, **_: Any
 ) -> Any:
@@ -52,6 +62,8 @@ def checked(
         return tuple(dict.fromkeys(filter(None, words)))
     if kind == "paths":
         return tuple(item if hasattr(item, "rules") else _text(name, item) for item in _several(value))
+    if kind == "bytes":
+        return _byte_count(name, value)
     if kind == "wholes":
         items = (word for item in _several(value) for word in (item.split(",") if isinstance(item, str) else [item]))
         return tuple(dict.fromkeys(checked(name, item, "whole", least=least, most=most) for item in items))
@@ -119,7 +131,9 @@ class ModelOptions:
 @dataclass(frozen=True)
 class RunOptions(ModelOptions):
     calibration: str | None = option(
-        "path", None, "Text for calibrated steps, or wikitext2. By default, a bundled text."
+        "path",
+        None,
+        "Text for calibrated steps, wikitext2, or generated for the model's own. By default, a bundled text.",
     )
     calibration_chunks: int = option("whole", 32, "The most chunks of 512 tokens to calibrate on.", least=1)
     seed: int | None = option(
@@ -196,9 +210,14 @@ class OptimizeOptions(RunOptions):
 @dataclass(frozen=True)
 class ExportOptions(RunOptions):
     out: str | None = option("text", None, "A .gguf file, or a folder for compressed-tensors.")
+    like: str | None = option(
+        "text", None, "The best file no larger than this mix, such as q4_k_m; or nvfp4 or mxfp4 for a folder."
+    )
+    size: int | None = option("bytes", None, "The best GGUF file no larger than this, such as 4.2GB.")
     weights: Words = option("words", (), "The recipe for the blocks' linear layers.")
     embedding: Words = option("words", (), "The recipe for the token embedding, and for a head tied to it.")
     head: Words = option("words", (), "The recipe for the output layer. A tied one then becomes a tensor of its own.")
+    layer_embedding: Words = option("words", (), "The recipe for Gemma 4's second token embedding.")
     plan: tuple[Any, ...] = option("paths", (), "A plan file or a preset's name.")
 
 

@@ -21,6 +21,7 @@ SITE = {
     "activations": Site("those layers' inputs", "input", partner="weights"),
     "embedding": Site("the token embedding, and a head tied to it unless --head is given", "model"),
     "head": Site("the output layer", "model"),
+    "layer_embedding": Site("Gemma 4's second token embedding, which feeds each layer", "model"),
 }
 # Where fake_quantize and compare act.
 ARRAY = "array"
@@ -37,3 +38,6 @@ LINEAR_SITES = _with_scope("linear", "input")
 TOKEN_SITES = _with_scope("cache", "attention", "input")
 WEIGHT_SITES = _with_scope("linear", "model")
 LAYER_SITES = _with_scope("cache", "attention", "linear", "input")
+VOCABULARY_SITES = _with_scope("model")
+# Those of them that calibration reaches.
+END_SITES = ("embedding", "head")

@@ -15,7 +15,7 @@ from mxlab.checkpoints.source import from_hub
 from mxlab.errors import InputError
 from mxlab.models.model import Model
 
-WIKITEXT = "wikitext2"
+WIKITEXT, GENERATED = "wikitext2", "generated"
 _WIKITEXT_MEMBERS = {"evaluation": "wikitext-2-raw/wiki.test.raw", "calibration": "wikitext-2-raw/wiki.valid.raw"}
 # Tokens this far before a cut in the text are the same as in the whole text.
 CUT_MARGIN = 512
@@ -76,7 +76,7 @@ def _tokens(model: Model, source: str | None, role: str, wanted: int, bos: int |
     return [*([] if bos is None else [bos]), *ids][:wanted]
 
 
-def _chunked(tokens: list[int], bos: int | None, context: int) -> np.ndarray:
+def chunked(tokens: list[int], bos: int | None, context: int) -> np.ndarray:
     chunks = np.array(tokens[: len(tokens) // context * context], np.int32).reshape(-1, context)
     if bos is not None:
         chunks[:, 0] = bos
@@ -92,7 +92,7 @@ def evaluation_chunks(model: Model, source: str | None, context: int, count: int
             f"the text is too short: {source or 'the bundled text'} has {len(tokens)} tokens, and {count} chunks of "
             f"{context} need {context * count}; lower chunks or context, or give a longer text"
         )
-    return _chunked(tokens, bos, context)
+    return chunked(tokens, bos, context)
 
 
 def overlaps(chunks: np.ndarray, evaluated: np.ndarray) -> np.ndarray:
@@ -110,8 +110,12 @@ def calibration_chunks(
     model: Model, source: str | None, evaluated: np.ndarray, context: int, most: int, bos: int | None
 ) -> np.ndarray:
     """Up to `most` chunks, none of which shares a passage with the evaluated ones."""
-    chunks = _chunked(_tokens(model, source, "calibration", context * (most + 2) + evaluated.size, bos), bos, context)
-    apart = chunks[~overlaps(chunks, evaluated)][:most]
+    chunks = chunked(_tokens(model, source, "calibration", context * (most + 2) + evaluated.size, bos), bos, context)
+    return apart_from(evaluated, chunks, source)[:most]
+
+
+def apart_from(evaluated: np.ndarray, chunks: np.ndarray, source: str | None) -> np.ndarray:
+    apart, context = chunks[~overlaps(chunks, evaluated)], chunks.shape[1]
     if not len(apart):
         name = source or "the bundled calibration text"
         raise InputError(f"{name} has no chunk of {context} tokens apart from the evaluated text; give a longer one")

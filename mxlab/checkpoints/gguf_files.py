@@ -35,6 +35,7 @@ class Contents:
     spans: dict[str, slice] = field(default_factory=dict)
     raw: dict[str, tuple[int, Tensor]] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    header_bytes: int = 0
 
 
 class _Header:
@@ -137,7 +138,7 @@ def _read_file(path: Path) -> Contents:
             for _ in range(tensor_count)
         ]
         alignment = contents.metadata.get("general.alignment") or gguf.GGUF_DEFAULT_ALIGNMENT
-        start = -(-stream.tell() // alignment) * alignment
+        contents.header_bytes = start = -(-stream.tell() // alignment) * alignment
     for name, shape, type_id, offset in entries:
         stored = _stored(path, name, shape, type_id, start + offset)
         contents.tensors[name] = stored if type_id in PLAIN_TYPES else _decoding(name, shape, type_id, stored)
@@ -162,4 +163,5 @@ def open_gguf(path: Path) -> Contents:
     for other in others:
         first.tensors |= other.tensors
         first.raw |= other.raw
+        first.header_bytes += other.header_bytes
     return replace(first, files=parts)

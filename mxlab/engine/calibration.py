@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array
 
 from mxlab.engine import trace
+from mxlab.engine.curvature import Curvatures
 from mxlab.engine.setup import Setup
 from mxlab.errors import InputError
 from mxlab.models import decoder
-from mxlab.models.architecture import EMBEDDING
-from mxlab.plans.slots import OUTSIDE, Slot, heads_at, place_name, tensor_at, width_at
-from mxlab.recipes.statistics import Moments, RowStatistics, Statistics
+from mxlab.plans.slots import OUTSIDE, Slot, heads_at, place_name, tensor_at, tensor_name, width_at
+from mxlab.recipes.statistics import MASSIVE, Curvature, Moments, RowStatistics, Statistics
 from mxlab.sites import HEAD_SITES, TOKEN_SITES
 from mxlab.text import token_hash
 
@@ -23,8 +23,6 @@ from mxlab.text import token_hash
 SKIPPED_TOKENS = 4
 EXTREME_CHUNKS, EXTREME_TOKENS = 2, 64
 GRADIENT_CHUNKS = 8
-# A token is massive if its norm is this many times the median.
-MASSIVE = 16
 
 
 @jax.jit
@@ -96,7 +94,7 @@ class _Gathering(decoder.Block):
 class Calibration:
     def __init__(self, setup: Setup, chunks: np.ndarray) -> None:
         self.setup, self.chunks, self.hash = setup, chunks, token_hash(chunks)
-        self.layers = range(len(setup.model.architecture.layers))
+        self.layers, self.curvatures = range(len(setup.model.architecture.layers)), Curvatures(setup, chunks)
 
     def _chunks(self, kind: str) -> np.ndarray:
         return self.chunks[: {"extremes": EXTREME_CHUNKS, "gradients": GRADIENT_CHUNKS}.get(kind)]
@@ -111,6 +109,8 @@ class Calibration:
                 self._forward(together)
         if "gradients" in missing:
             self._backward()
+        if "curvature" in kinds:
+            self.curvatures.gather()
 
     def _forward(self, kinds: set[str]) -> None:
         setup = self.setup
@@ -158,7 +158,7 @@ class SiteStatistics(Statistics):
 
     def __init__(self, calibration: Calibration, slot: Slot, before_rope: bool = False) -> None:
         self.calibration, self.model, self.site = calibration, calibration.setup.model, slot.site
-        self.index, self.layer = slot.layer, None if slot.layer == OUTSIDE else slot.layer
+        self.slot, self.index, self.layer = slot, slot.layer, None if slot.layer == OUTSIDE else slot.layer
         architecture = self.model.architecture
         self.name, self.place = tensor_at(architecture, slot, before_rope), place_name(architecture, slot, before_rope)
         self.width, self.heads = width_at(architecture, slot), heads_at(architecture, slot.whole)
@@ -168,7 +168,7 @@ class SiteStatistics(Statistics):
         return [self.model.load(f"layers.{self.index}.{name}.weight") for name in names]
 
     def _vocabulary(self) -> Iterator[Array]:
-        name = EMBEDDING if self.site == "embedding" else self.model.head_name
+        name = tensor_name(self.model.architecture, self.slot)
         return (self.model.load_rows(name, *span) for span in decoder.vocabulary_slices(self.model))
 
     def of_the_tensor(self) -> Statistics:
@@ -193,6 +193,9 @@ class SiteStatistics(Statistics):
 
     def gradient_products(self) -> np.ndarray:
         return self.calibration.read("gradients", self.index, self.name)[0]
+
+    def curvature(self) -> Curvature:
+        return self.calibration.curvatures.at(self.slot)
 
     def extremes(self) -> np.ndarray:
         if ".experts." not in self.name:

@@ -24,7 +24,7 @@ from mxlab.recipes.roundings import damped
 from mxlab.recipes.statistics import diagonal, floored
 from mxlab.recipes.step import Basis, Step, Tables, fitted_among
 from mxlab.recipes.steps.gains import stored
-from mxlab.sites import SITE, TOKEN_SITES
+from mxlab.sites import SITE, TOKEN_SITES, WEIGHT_SITES
 from mxlab.text import token_hash
 
 TABLE_BYTES = 2**29
@@ -77,7 +77,7 @@ class Fitter:
 
     def calibrate(self, placements: Iterable[Placement]) -> None:
         """Gather what they will read, in as few passes as possible. A plan saves no weight's second moments."""
-        unsaved = (p for p in set(placements) if p.calibration and (p.site == "weights" or not self._saved_under(p)))
+        unsaved = (p for p in set(placements) if p.calibration and (p.site in WEIGHT_SITES or not self._saved_under(p)))
         wanted = {(placed.calibration, placed.site, placed.recipe) for placed in unsaved}
         for name, calibration in self._calibrations.items():
             calibration.gather({kind for own, site, recipe in wanted if own == name for kind in recipe.needs(site)})
@@ -97,6 +97,9 @@ class Fitter:
 
     def key_of(self, configuration: Configuration) -> tuple[Any, ...]:
         return (*configuration.key, *sorted(self.table_hashes(configuration.placements)))
+
+    def calibration(self, name: str) -> Calibration:
+        return self._calibrations[name]
 
     def statistics(self, placed: Placement) -> SiteStatistics:
         return SiteStatistics(self._calibrations[placed.calibration], placed.slot, placed.recipe.layout.before_rope)

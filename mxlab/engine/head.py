@@ -44,8 +44,16 @@ def _joined(parts: list[metrics.Slice]) -> metrics.Slice:
 
 def summaries(model: Model, chunks: np.ndarray, outputs: Sequence[Output]) -> list[metrics.Slice]:
     """Each output's stacked slices, against the first output as the baseline."""
-    softcap, scored = model.architecture.softcap, scored_positions(chunks.shape[1])
-    targets = _pieces(chunks[:, 1:][:, scored].reshape(-1))
+    return _summaries(model, chunks[:, 1:][:, scored_positions(chunks.shape[1])].reshape(-1), outputs)
+
+
+def distribution(model: Model, output: Output) -> metrics.Slice:
+    """The stacked slices of any positions, with no next token to score."""
+    return _summaries(model, np.full(len(output.hidden), -1, np.int32), [output])[0]
+
+
+def _summaries(model: Model, next_tokens: np.ndarray, outputs: Sequence[Output]) -> list[metrics.Slice]:
+    softcap, targets = model.architecture.softcap, _pieces(next_tokens)
     hiddens = [_pieces(output.hidden) for output in outputs]
     found: list[list[metrics.Slice]] = [[] for _ in outputs]
     for start, stop in decoder.vocabulary_slices(model):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +17,8 @@ from mxlab.engine.store import Piece
 from mxlab.models import decoder
 from mxlab.models.decoder import State
 from mxlab.models.model import RESIDENT_BYTES, Resident
-from mxlab.plans.placements import BASELINE, Configuration
-from mxlab.plans.slots import OUTSIDE
+from mxlab.plans.placements import BASELINE, Configuration, Placement
+from mxlab.plans.slots import OUTSIDE, tensor_name
 from mxlab.sites import SITES, WEIGHT_SITES
 from mxlab.text import token_hash
 
@@ -36,10 +37,14 @@ class Job(NamedTuple):
     configurations: list[Configuration]
 
 
+def _embeddings(configuration: Configuration) -> frozenset[Placement]:
+    return frozenset(placed for placed in configuration.by_layer.get(OUTSIDE, ()) if placed.site != "head")
+
+
 def _stage(configuration: Configuration, layer: int) -> tuple[Any, ...]:
     """All that a configuration does in a layer, or before the first one."""
     if layer == OUTSIDE:
-        return configuration.checkpoint, configuration.float32, configuration.outside("embedding")
+        return configuration.checkpoint, configuration.float32, _embeddings(configuration)
     return (frozenset(configuration.by_layer.get(layer, ())),)
 
 
@@ -118,19 +123,19 @@ class Measurer:
         return self._baseline
 
     def _embedded(self, members: list[Configuration], chunks: np.ndarray, sums: Sums) -> State:
-        placed = members[0].outside("embedding")
-
-        def quantized_rows(used: np.ndarray) -> np.ndarray:
-            assert placed
+        def quantized_rows(placed: Placement, used: np.ndarray) -> np.ndarray:
             rows = []
             for start, stop in decoder.vocabulary_slices(self.model):
                 values, tally = self.quantizers.vocabulary(placed, start, stop)
-                sums.append((members, "tallies", (0, SITES.index("embedding")), tally))
+                sums.append((members, "tallies", (0, SITES.index(placed.site)), tally))
                 rows.append(np.asarray(values)[used[(used >= start) & (used < stop)] - start])
             return np.concatenate(rows)
 
-        model = members[0].checkpoint or self.model
-        return self.setup.spread(decoder.embed(model, chunks, quantized_rows if placed else None))
+        tables = {
+            tensor_name(self.model.architecture, own.slot): partial(quantized_rows, own)
+            for own in _embeddings(members[0])
+        }
+        return self.setup.spread(decoder.embed(members[0].checkpoint or self.model, chunks, tables))
 
     def _head_rows(self, configuration: Configuration, sums: Sums) -> Callable[[int, int], Array] | None:
         placed, dtype = configuration.outside("head"), "float32" if configuration.float32 else self.setup.dtype

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 
-from mxlab.engine import trace
+from mxlab.engine import factors, trace
 from mxlab.engine.measure import GROUP_SIZES
 from mxlab.engine.setup import Setup, free_bytes
 from mxlab.errors import InputError
@@ -13,7 +13,7 @@ from mxlab.models.decoder import VOCABULARY_SLICE
 from mxlab.models.model import RESIDENT_BYTES
 from mxlab.plans import sizes
 from mxlab.plans.placements import Placement
-from mxlab.plans.slots import heads_at, slots, width_at
+from mxlab.plans.slots import heads_at, shape_at, slots, width_at
 from mxlab.sites import TOKEN_SITES
 
 GB = 1e9
@@ -70,10 +70,22 @@ def needed_bytes(setup: Setup, shape: tuple[int, ...], traced: Collection[str] |
 def _calibration_bytes(setup: Setup, placements: Iterable[Placement]) -> float:
     """What the widest input's second moments take while they are factored."""
     kinds = {(placed.site, placed.recipe) for placed in placements if placed.calibration}
-    if not any("products" in recipe.needs(site) for site, recipe in kinds):
-        return 0
-    architecture = setup.model.architecture
-    return 32 * max(width_at(architecture, slot) for slot in slots(architecture, "activations")) ** 2
+    needs, architecture = {own for site, recipe in kinds for own in recipe.needs(site)}, setup.model.architecture
+    if "curvature" in needs:
+        return curvature_bytes(setup)
+    return (
+        32 * max(width_at(architecture, slot) for slot in slots(architecture, "activations")) ** 2
+        if "products" in needs
+        else 0
+    )
+
+
+def curvature_bytes(setup: Setup) -> float:
+    """One layer's sums beside its trace, or else its widest factor while that is factored."""
+    architecture, layers = setup.model.architecture, range(len(setup.model.architecture.layers))
+    widest = max(max(shape_at(architecture, slot)) for slot in slots(architecture, "weights"))
+    traced = max(_trace_values(setup, index, ["weights"]) for index in layers) * setup.batch_chunks(1)
+    return max(2 * max(factors.layer_bytes(architecture, index) for index in layers) + 8 * traced, 32 * widest**2)
 
 
 def _padding_bytes(setup: Setup, shape: tuple[int, ...], placements: Iterable[Placement]) -> float:

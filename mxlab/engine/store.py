@@ -1,7 +1,9 @@
 """Finished pieces of work, as files of arrays named by a hash of all that they depend on."""
 
+import contextlib
 import hashlib
 import json
+import re
 import shutil
 import tempfile
 import weakref
@@ -65,6 +67,25 @@ class Store:
         if (piece := self.get(key)) is None:
             raise InputError(f"{self.folder / key}.npz was removed or damaged during the run; run it again")
         return piece
+
+    def _files(self) -> list[Path]:
+        """Its own, whatever else the folder holds."""
+        return [
+            path for path in self.folder.glob("*.npz") if re.fullmatch(rf"({files.PARTIAL})?[0-9a-f]{{32}}", path.stem)
+        ]
+
+    @property
+    def byte_count(self) -> int:
+        return sum(path.stat().st_size for path in self._files())
+
+    def remove(self) -> None:
+        for path in self._files():
+            path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()
+
+    def discard(self, key: str) -> None:
+        (self.folder / f"{key}.npz").unlink(missing_ok=True)
 
     def put(self, key: str, piece: Mapping[str, Any]) -> None:
         self.folder.mkdir(exist_ok=True)

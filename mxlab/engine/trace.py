@@ -158,9 +158,8 @@ def _backwards(
     reads: dict[int, list[Read]] = {}
     while states:
         state = states.pop()
-        block = _Tracing(setup, len(states), state.hidden.shape[:2], sites)
-        draws[:] = _pulled(block, state, draws)
-        trace = block.trace
+        trace, draws[:] = pulled(setup, len(states), state, draws, sites)
+        block = trace.block
         if block.layer.attention:
             read = Read(block.attention_settings, trace.values["q"], trace.gradients.pop("attended"))
             reads.setdefault(block.architecture.cache_layer(block.index), []).append(read)
@@ -172,16 +171,20 @@ def _backwards(
         if block.layer.attention and not block.layer.cache:
             borrowed = state.lent[block.architecture.cache_layer(block.index)]
             trace.values |= {"k": borrowed.k, "v": borrowed.v}
-        del block.trace
         yield trace
         del trace
         advance(1 + DRAWS)
 
 
-def _pulled(block: Block, state: State, draws: list[Any]) -> list[Any]:
+def pulled(setup: Setup, index: int, state: State, draws: list[Any], sites: Collection[str]) -> tuple[Trace, list[Any]]:
+    """A layer's trace, and the draws before it from those after it. A draw is the gradients of `hidden` and `lent`."""
+    block = _Tracing(setup, index, state.hidden.shape[:2], sites)
+
     def layer(hidden: Array, lent: dict[int, Cache]) -> tuple[Array, dict[int, Cache]]:
         after = block(State(hidden, state.layer_inputs, lent))
         return after.hidden, after.lent
 
     pull = jax.vjp(layer, state.hidden, state.lent)[1]
-    return jax.block_until_ready([pull(draw) for draw in draws])
+    earlier = jax.block_until_ready([pull(draw) for draw in draws])
+    # JAX may hold on to the block for a while, and the trace is large.
+    return block.__dict__.pop("trace"), earlier

@@ -1,14 +1,15 @@
 """compressed-tensors folders, with NVFP4 or MXFP4 weights."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from mxlab.checkpoints import safetensors_files
+from mxlab.checkpoints.tensor import Tensor
 from mxlab.engine.quantizers import Quantizers
 from mxlab.errors import InputError
 from mxlab.exports import side_files, tensors
@@ -17,15 +18,20 @@ from mxlab.formats.arithmetic import CompressedTensors
 from mxlab.formats.format import Format
 from mxlab.formats.geometry import Geometry
 from mxlab.formats.layouts import Layout
-from mxlab.models.architecture import EMBEDDING, HEAD
-from mxlab.models.model import Model
+from mxlab.models import naming
+from mxlab.models.architecture import EMBEDDING, HEAD, LAYER_EMBEDDING
+from mxlab.models.model import Model, stored_tensors
 from mxlab.plans.placements import Placement
-from mxlab.plans.slots import slots
+from mxlab.plans.slots import slots, tensor_name
 
 TARGET = "compressed-tensors"
 SHARD_BYTES = 2**30
 LEAST_NORMAL_SCALE_CODE = 8
 _TOO_SMALL = "block scales under 2^-6, which vLLM's Marlin kernel reads as zero; use nvfp4"
+_NOT_PACKED = {
+    "gpt2": "its layers are convolutions to transformers, and that library packs only linear ones",
+    "gpt_oss": "vLLM reads its experts only in their published form",
+}
 _SCHEMES: dict[Any, tuple[str, dict[str, Any]]] = {
     structs.NVFP4: (
         "nvfp4-pack-quantized",
@@ -35,8 +41,40 @@ _SCHEMES: dict[Any, tuple[str, dict[str, Any]]] = {
 }
 
 
-def _stored_name(name: str) -> str:
-    return name if name == HEAD else f"model.{name}"
+class _Stored(NamedTuple):
+    """A tensor of the folder. `name` is the decoder's for it."""
+
+    name: str
+    tensor: Tensor
+    placed: Placement | None
+
+
+def _contents(model: Model, placements: Mapping[str, Placement | None]) -> dict[str, _Stored]:
+    """Under the source's own names, and with all that it holds beside the text model."""
+    found = {}
+    for stored, tensor in stored_tensors(model.path).items():
+        # vLLM takes packed experts one by one.
+        parts = naming.unstacked(stored, tensor)
+        is_packed = any(placements.get(naming.decoder_name(own)) for own in parts)
+        for own, part in (parts if is_packed else {stored: tensor}).items():
+            if (name := naming.decoder_name(own)) != HEAD or HEAD in placements:
+                found[own] = _Stored(name, part, placements.get(name))
+    for name in sorted({EMBEDDING, HEAD} & placements.keys() - {own.name for own in found.values()}):
+        found[name if name == HEAD else f"model.{name}"] = _Stored(name, tensors.source(model, name), placements[name])
+    return found
+
+
+def _ignored(contents: Mapping[str, _Stored]) -> list[str]:
+    """The linear layers that stay as they are. Loaders move a tower's prefix, so a pattern names it."""
+    plain = {stored: own for stored, own in contents.items() if not own.placed and len(own.tensor.shape) == 2}
+    towers = {found[1] for own in plain.values() if (found := naming.NOT_TEXT.match(own.name))}
+    names = [
+        stored.removesuffix(".weight")
+        for stored, own in plain.items()
+        if not (naming.NOT_TEXT.match(own.name) or own.name.startswith("embed_"))
+    ]
+    tied = [] if any(own.name == HEAD for own in contents.values()) else ["lm_head"]
+    return [*names, *tied, *(rf"re:(.*\.)?{tower}\..*" for tower in sorted(towers))]
 
 
 def _stored_scale(fmt: Format, tensor_scale: Any) -> np.ndarray:
@@ -71,11 +109,18 @@ def _check_fused(model: Model, placements: Mapping[str, Placement]) -> None:
 def _check_runs_in_vllm(model: Model, placements: Mapping[str, Placement]) -> None:
     architecture = model.architecture
     tensors.check_biases(model, "vLLM")
-    if architecture.activation != "silu":
-        raise InputError(f"vLLM runs this family only with SiLU, and this model has {architecture.activation}")
+    if reason := _NOT_PACKED.get(architecture.family):
+        raise InputError(f"a {TARGET} folder can't hold this model, since {reason}; write a .gguf file")
+    needed = "gelu_tanh" if architecture.family.startswith("gemma") else "silu"
+    if architecture.activation != needed:
+        raise InputError(f"vLLM runs this family only with {needed}, and this model has {architecture.activation}")
     if architecture.family == "qwen2" and len({layer.mixer.kind for layer in architecture.layers}) > 1:
         raise InputError("vLLM runs qwen2 with a sliding window in all layers or in none")
     _check_fused(model, placements)
+    experts = [slot for slot in slots(architecture, "weights") if ".experts." in slot.name]
+    states = {(slot.layer, tensor_name(architecture, slot) in placements) for slot in experts}
+    if len(states) > len({slot.layer for slot in experts}):
+        raise InputError("vLLM needs all of a layer's experts packed, or none")
     for placed in placements.values():
         fmt = placed.recipe.format
         if fmt.ggml == structs.NVFP4 and fmt.layout == "ggml" and not fmt.tensor_scale:
@@ -86,7 +131,7 @@ def checked_settings(model: Model, placements: Mapping[str, Placement]) -> dict[
     """The folder's quantization_config, if vLLM runs these placements as they are."""
     if model.path.is_file():
         raise InputError(f"a {TARGET} folder needs the model's config.json, which a GGUF file lacks")
-    if EMBEDDING in placements:
+    if {EMBEDDING, LAYER_EMBEDDING} & placements.keys():
         raise InputError(f"{TARGET} quantizes linear layers, and not the embedding")
     for name, placed in placements.items():
         fmt = placed.recipe.format
@@ -103,7 +148,6 @@ def checked_settings(model: Model, placements: Mapping[str, Placement]) -> dict[
         raise InputError(f"a {TARGET} folder holds NVFP4 or MXFP4, and this plan has both")
     _check_runs_in_vllm(model, placements)
     name, scheme = _SCHEMES[kinds.pop()]
-    linears = [*(f"layers.{slot.layer}.{slot.name}.weight" for slot in slots(model.architecture, "weights")), HEAD]
     weights = {"num_bits": 4, "type": "float", "symmetric": True, "dynamic": False, **scheme}
     # vLLM's head is no Linear, so a packed one has to be named.
     targets = ["Linear", "lm_head"] if HEAD in placements else ["Linear"]
@@ -114,12 +158,11 @@ def checked_settings(model: Model, placements: Mapping[str, Placement]) -> dict[
         "config_groups": {
             "group_0": {"targets": targets, "format": name, "weights": weights, "input_activations": None}
         },
-        "ignore": [_stored_name(linear).removesuffix(".weight") for linear in linears if linear not in placements],
     }
 
 
-def _arrays(quantizers: Quantizers, name: str, placed: Placement | None) -> dict[str, np.ndarray]:
-    tensor, stored = tensors.source(quantizers.model, name), _stored_name(name)
+def _arrays(quantizers: Quantizers, stored: str, content: _Stored) -> dict[str, np.ndarray]:
+    name, tensor, placed = content
     if placed is None:
         return {stored: tensor.read()}
     fmt, (rows, width), encoded = placed.recipe.format, tensor.shape, tensors.codes(quantizers, name, placed)
@@ -134,22 +177,31 @@ def _arrays(quantizers: Quantizers, name: str, placed: Placement | None) -> dict
     return arrays
 
 
-def prepare(quantizers: Quantizers, placements: Mapping[str, Placement | None]) -> Callable[[Path], Iterator[None]]:
-    """Check everything, and return the function that writes, yielding after each tensor."""
+def _byte_count(content: _Stored) -> int:
+    _, tensor, placed = content
+    bits = Geometry(placed.recipe.format, tensor.shape).stored_bits if placed else tensor.size * tensor.bits
+    return round(bits) // 8
+
+
+def prepare(quantizers: Quantizers, placements: Mapping[str, Placement | None]) -> tensors.Prepared:
+    """Check everything, and say how to write the folder."""
     model, quantized = quantizers.model, {name: placed for name, placed in placements.items() if placed}
-    config = {"quantization_config": checked_settings(model, quantized), "tie_word_embeddings": HEAD not in placements}
-    config = safetensors_files.read_json(model.path / "config.json") | config
+    settings, contents = checked_settings(model, quantized), _contents(model, placements)
+    config = safetensors_files.read_json(model.path / "config.json")
+    config["quantization_config"] = settings | {"ignore": _ignored(contents)}
+    for own in (config, config.get("text_config") or {}):
+        own["tie_word_embeddings"] = HEAD not in placements
     side_files.fetch(model)
 
-    def write(folder: Path) -> Iterator[None]:
+    def write(folder: Path) -> Iterator[int]:
         folder.mkdir()
-        names, shard, shards = list(placements), dict[str, np.ndarray](), list[list[str]]()
+        names, shard, shards = list(contents), dict[str, np.ndarray](), list[list[str]]()
         for name in names:
-            shard |= _arrays(quantizers, name, placements[name])
+            shard |= _arrays(quantizers, name, contents[name])
             if name == names[-1] or sum(array.nbytes for array in shard.values()) > SHARD_BYTES:
                 safetensors_files.write_file(folder / str(len(shards)), shard, {"format": "pt"})
                 shards, shard = [*shards, list(shard)], {}
-            yield
+            yield int(contents[name].name in placements)
         files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
         for number, file in enumerate(files if len(files) > 1 else [safetensors_files.SINGLE]):
             (folder / str(number)).rename(folder / file)
@@ -162,4 +214,4 @@ def prepare(quantizers: Quantizers, placements: Mapping[str, Placement | None]) 
         (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
         side_files.copy(model, folder)
 
-    return write
+    return tensors.Prepared(lambda: sum(map(_byte_count, contents.values())), write)

@@ -1,5 +1,7 @@
 """GGUF files for llama.cpp and its ROCmFPX fork."""
 
+import contextlib
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,7 +14,7 @@ from mxlab.checkpoints import gguf_files
 from mxlab.checkpoints.gguf_files import Contents
 from mxlab.engine.quantizers import Quantizers
 from mxlab.errors import InputError
-from mxlab.exports import gguf_keys, tensors
+from mxlab.exports import gguf_architecture, gguf_keys, gguf_tensors, tensors
 from mxlab.formats.arithmetic import CompressedTensors
 from mxlab.formats.catalogue import CATALOGUE
 from mxlab.formats.geometry import Geometry
@@ -27,9 +29,13 @@ TARGET = "llama.cpp"
 _ROCM_IDS = {CATALOGUE[name].format.ggml: type_id for type_id, name in gguf_files.ROCM_TYPES.items()}
 _PLAIN_IDS = {np.dtype(dtype).name: type_id for type_id, dtype in gguf_files.PLAIN_TYPES.items()}
 _CASTS = {"f16": "float16", "bf16": "bfloat16"}
-_FILE_TYPES = {"Q4_K": "MOSTLY_Q4_K_S", "Q5_K": "MOSTLY_Q5_K_S", "MXFP4": "MOSTLY_MXFP4_MOE", "F32": "ALL_F32"}
+_FILE_TYPES = {f"Q{bits}_K": f"MOSTLY_Q{bits}_K_S" for bits in (3, 4, 5)} | {
+    "MXFP4": "MOSTLY_MXFP4_MOE",
+    "F32": "ALL_F32",
+}
 _ROCM_FILE_TYPES = {100: 100, 101: 103}
-_MODULES = {module: name for name, module in (gguf_layout.OUTER_NAMES | gguf_layout.LAYER_NAMES).items()}
+_KINDS = {family: kind for kind, family in gguf_settings.FAMILIES.items()} | {"mistral": "llama"}
+_WITH_TENSOR_SCALES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def type_id(recipe: Recipe, width: int) -> int:
@@ -47,18 +53,8 @@ def type_id(recipe: Recipe, width: int) -> int:
     return _ROCM_IDS.get(fmt.ggml) or gguf.GGMLQuantizationType[fmt.ggml.name]
 
 
-def _stored_name(name: str) -> str:
-    module, _, kind = name.rpartition(".")
-    if not module.startswith("layers."):
-        return f"{_MODULES[module]}.{kind}"
-    _, index, module = module.split(".", 2)
-    return f"blk.{index}.{_MODULES[module]}.{kind}"
-
-
-def _in_file_order(model: Model, name: str, rows: np.ndarray) -> np.ndarray:
-    """For a file of the architecture "llama"."""
-    size, is_paired = model.architecture.attention(0).head_size, ".q_proj." in name or ".k_proj." in name
-    return rows[gguf_layout.paired_rows(len(rows) // size, size)] if is_paired else rows
+def aligned(size: float) -> int:
+    return gguf.GGUFWriter.ggml_pad(round(size), gguf.GGUF_DEFAULT_ALIGNMENT)
 
 
 def _file_type(ids: list[int]) -> int:
@@ -74,14 +70,17 @@ def architecture_name(model: Model, placements: Iterable[Placement]) -> str:
 
     Qwen2 is Llama with biases in attention, so it can go by that name.
     """
-    scaled = [placed for placed in placements if placed.recipe.format.tensor_scale and placed.name.startswith("mlp.")]
+    family, scaled = model.architecture.family, [placed for placed in placements if placed.recipe.format.tensor_scale]
+    if scaled and family not in _WITH_TENSOR_SCALES:
+        raise InputError(f"mxlab writes no tensor scales into a {family} file; add tensor_scale=none")
+    scaled = [placed for placed in scaled if placed.name.startswith("mlp.")]
     if any(f"layers.{placed.layer}.{placed.name}.bias" in model.tensors for placed in scaled):
         raise InputError(f"{TARGET} misapplies a tensor scale beside an MLP's bias; add tensor_scale=none")
-    return "llama" if scaled and model.architecture.family == "qwen2" else model.architecture.family
+    return "llama" if scaled and family == "qwen2" else _KINDS[family]
 
 
 class _Entry(NamedTuple):
-    """A tensor of the file. `read` gives its data, then that of its tensor scale if it has one."""
+    """A tensor of the file, or one expert of it. `read` gives its data, then its tensor scale's if it has one."""
 
     type_id: int
     byte_count: int
@@ -89,36 +88,67 @@ class _Entry(NamedTuple):
     read: Callable[[], list[np.ndarray]]
 
 
-def _quantized(quantizers: Quantizers, name: str, placed: Placement) -> _Entry:
-    fmt, shape = placed.recipe.format, tensors.source(quantizers.model, name).shape
-    kind, geometry = type_id(placed.recipe, shape[1]), Geometry(fmt, shape)
-    if fmt.tensor_scale and placed.site != "weights":
-        raise InputError(f"{TARGET} has no tensor scale for the {placed.site}; add tensor_scale=none")
+class _Entries:
+    def __init__(self, quantizers: Quantizers, placements: Mapping[str, Placement | None]) -> None:
+        self.quantizers, self.model, self.placements = quantizers, quantizers.model, placements
+        self.architecture, self.source = self.model.architecture, _source(self.model)
+        self.kind = architecture_name(self.model, filter(None, placements.values()))
 
-    def read() -> list[np.ndarray]:
-        packed = Layout(geometry, "ggml" if fmt.ggml else None).pack(tensors.codes(quantizers, name, placed))
-        rows, scale = np.split(np.frombuffer(packed, np.uint8), [round(geometry.block_bits) // 8])
-        return [rows.reshape(shape[0], -1), scale] if fmt.tensor_scale else [rows.reshape(shape[0], -1)]
+    def _in_row_order(self, name: str, rows: np.ndarray) -> np.ndarray:
+        return gguf_tensors.in_row_order(self.architecture, self.kind, name, rows)
 
-    return _Entry(kind, round(geometry.block_bits) // 8, fmt.tensor_scale, read)
+    def _quantized(self, name: str, placed: Placement) -> _Entry:
+        fmt, shape = placed.recipe.format, tensors.source(self.model, name).shape
+        kind, geometry = type_id(placed.recipe, shape[1]), Geometry(fmt, shape)
+        if fmt.tensor_scale and placed.site != "weights":
+            raise InputError(f"{TARGET} has no tensor scale for the {placed.site}; add tensor_scale=none")
 
+        def read() -> list[np.ndarray]:
+            packed = Layout(geometry, "ggml" if fmt.ggml else None).pack(tensors.codes(self.quantizers, name, placed))
+            data, scale = np.split(np.frombuffer(packed, np.uint8), [round(geometry.block_bits) // 8])
+            rows = self._in_row_order(name, data.reshape(shape[0], -1))
+            return [rows, scale] if fmt.tensor_scale else [rows]
 
-def _kept(model: Model, contents: Contents, name: str) -> _Entry:
-    """A tensor without a recipe, in the type that it has. Only a GGUF source's quantized bytes can be carried over."""
-    tensor, stored = tensors.source(model, name), _stored_name(model.head_name if name == HEAD else name)
-    if stored not in contents.raw:
-        kind = _PLAIN_IDS.get(tensor.kind, 0) if len(tensor.shape) > 1 else 0
+        return _Entry(kind, round(geometry.block_bits) // 8, fmt.tensor_scale, read)
+
+    def _kept(self, name: str) -> _Entry:
+        """A tensor without a recipe, in the type that it has."""
+        tensor = tensors.source(self.model, name)
+        if tensor.is_quantized and len(tensor.shape) > 1:
+            raise InputError(f"export can't carry over {name}, which is packed as {tensor.kind}; give it a recipe")
+        kind = 0 if gguf_layout.is_float32(name, tensor.shape) else _PLAIN_IDS.get(tensor.kind, 0)
         dtype = np.dtype(gguf_files.PLAIN_TYPES[kind])
-        return _Entry(kind, tensor.size * dtype.itemsize, False, lambda: [tensor.read().astype(dtype, copy=False)])
-    (kind, raw), scale = contents.raw[stored], contents.tensors.get(stored.removesuffix("weight") + "scale")
 
-    def read() -> list[np.ndarray]:
-        rows = raw.read()
-        if contents.metadata["general.architecture"] == "llama":
-            rows = rows[np.argsort(_in_file_order(model, name, np.arange(len(rows))))]
-        return [rows, scale.read().astype(np.float32)] if scale else [rows]
+        def read() -> list[np.ndarray]:
+            values = gguf_tensors.stored_values(self.architecture, name, tensor.read().astype(dtype, copy=False))
+            return [self._in_row_order(name, values)]
 
-    return _Entry(kind, raw.size, scale is not None, read)
+        return _Entry(kind, tensor.size * dtype.itemsize, False, read)
+
+    def _carried_over(self, stored: str, name: str) -> _Entry:
+        """A GGUF source's quantized bytes."""
+        (kind, raw), scale = self.source.raw[stored], None
+        if self.architecture.family != "gemma4":  # where such a name is its router's
+            scale = self.source.tensors.get(stored.removesuffix("weight") + "scale")
+
+        def read() -> list[np.ndarray]:
+            is_renamed = self.source.metadata["general.architecture"] != self.kind
+            rows = self._in_row_order(name, raw.read()) if is_renamed else raw.read()
+            return [rows, scale.read().astype(np.float32)] if scale else [rows]
+
+        return _Entry(kind, raw.size, scale is not None, read)
+
+    def of(self, stored: str, names: list[str]) -> _Entry:
+        in_source = gguf_tensors.stored_name(self.architecture, self.model.head_name) if names == [HEAD] else stored
+        if in_source in self.source.raw and not any(self.placements[name] for name in names):
+            return self._carried_over(in_source, names[0])
+        parts = [self._quantized(name, own) if (own := self.placements[name]) else self._kept(name) for name in names]
+        if len({part.type_id for part in parts}) > 1:
+            raise InputError(f"{TARGET} holds a layer's experts in one tensor, {stored}, so they need one type")
+        if len(parts) == 1:
+            return parts[0]
+        size = sum(part.byte_count for part in parts)
+        return _Entry(parts[0].type_id, size, False, lambda: [np.concatenate([part.read()[0] for part in parts])])
 
 
 def _source(model: Model) -> Contents:
@@ -126,57 +156,67 @@ def _source(model: Model) -> Contents:
     if not model.path.is_file():
         return Contents()
     contents = gguf_files.open_gguf(model.path)
-    written = {gguf_settings.DIVISORS, *map(_stored_name, [HEAD, *model.tensors])}
     for name in contents.tensors:
-        if name not in written and not name.endswith("scale"):
+        if not gguf_layout.is_read(model.architecture, name):
             raise InputError(f"export would lose the tensor {name} of {model.name}")
     return contents
 
 
+def _write_header(writer: gguf_keys.Writer, path: Path) -> None:
+    writer.write_header_to_file(path)
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+
+
 def prepare(
     quantizers: Quantizers, placements: Mapping[str, Placement | None], overrides: gguf_keys.Keys
-) -> Callable[[Path], Iterator[None]]:
-    """Check everything, and return the function that writes, yielding after each tensor."""
-    model, contents = quantizers.model, _source(quantizers.model)
+) -> tensors.Prepared:
+    """Check everything, and say how to write the file."""
+    model, found = quantizers.model, _Entries(quantizers, placements)
     tensors.check_biases(model, TARGET)
-    writer = gguf_keys.Writer(None, architecture_name(model, filter(None, placements.values())))
-    entries = {
-        name: _quantized(quantizers, name, placed) if placed else _kept(model, contents, name)
-        for name, placed in placements.items()
-    }
-    if contents.files:
-        keys, stored_divisors = gguf_keys.copied(contents, writer.arch), contents.tensors.get(gguf_settings.DIVISORS)
+    stacks = gguf_tensors.stacks(model.architecture, placements)
+    entries = {stored: found.of(stored, names) for stored, names in stacks.items()}
+    if found.source.files:
+        keys, stored_divisors = (
+            gguf_keys.copied(found.source, found.kind),
+            found.source.tensors.get(gguf_settings.DIVISORS),
+        )
         divisors = stored_divisors.read() if stored_divisors else None
     else:
-        keys, divisors = gguf_keys.settings(model, writer.arch)
+        keys, divisors = gguf_architecture.settings(model, found.kind, stacks)
         keys |= gguf_keys.side_data(model)
-    writer.add_keys(keys | overrides)
-    writer.add_file_type(_file_type([entries[name].type_id for name, placed in placements.items() if placed]))
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-
-    def declare(name: str, shape: tuple[int, ...], size: int, kind: Any = 0) -> None:
-        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
-
-    for name, entry in entries.items():
-        declare(_stored_name(name), tensors.source(model, name).shape, entry.byte_count, entry.type_id)
+    declared: list[tuple[str, tuple[int, ...], int, Any]] = []
+    for stored, entry in entries.items():
+        shape = gguf_tensors.stored_shape(stacks[stored], tensors.source(model, stacks[stored][0]).shape)
+        declared.append((stored, shape, entry.byte_count, entry.type_id))
         if entry.is_scaled:
-            declare(_stored_name(name).removesuffix("weight") + "scale", (1,), 4)
-    if divisors is not None:
-        declare(gguf_settings.DIVISORS, divisors.shape, divisors.nbytes)
+            scales = shape[:-2] or (1,)
+            declared.append((stored.removesuffix("weight") + "scale", scales, 4 * scales[0], 0))
+    declared += [] if divisors is None else [(gguf_settings.DIVISORS, divisors.shape, divisors.nbytes, 0)]
 
-    def write(path: Path) -> Iterator[None]:
-        writer.write_header_to_file(path)
-        try:
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-            for name, entry in entries.items():
-                rows, *scale = entry.read()
-                for data in (_in_file_order(model, name, rows) if writer.arch == "llama" else rows, *scale):
+    def new_writer() -> gguf_keys.Writer:
+        writer = gguf_keys.Writer(None, found.kind)
+        writer.add_keys(keys | overrides)
+        writer.add_file_type(_file_type([entries[name].type_id for name in stacks if placements[stacks[name][0]]]))
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for name, shape, size, kind in declared:
+            writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
+        return writer
+
+    def byte_count() -> int:
+        with tempfile.TemporaryDirectory() as folder:
+            with contextlib.closing(new_writer()) as writer:
+                _write_header(writer, header := Path(folder) / "header.gguf")
+            return aligned(header.stat().st_size) + sum(aligned(size) for _, _, size, _ in declared)
+
+    def write(path: Path) -> Iterator[int]:
+        with contextlib.closing(new_writer()) as writer:
+            _write_header(writer, path)
+            for stored, entry in entries.items():
+                for data in entry.read():
                     writer.write_tensor_data(np.ascontiguousarray(data).view(np.uint8))
-                yield
+                yield len(stacks[stored])
             if divisors is not None:
                 writer.write_tensor_data(divisors)
-        finally:
-            writer.close()
 
-    return write
+    return tensors.Prepared(byte_count, write)

@@ -7,9 +7,9 @@ from pathlib import Path
 import huggingface_hub
 
 from mxlab.checkpoints import source
+from mxlab.models.chat import TEMPLATES
 from mxlab.models.model import Model
 
-TEMPLATES = "additional_chat_templates"
 _WEIGHT_SUFFIXES = "safetensors bin pt pth ckpt gguf onnx onnx_data h5 msgpack ot tflite npz index.json"
 # Weights in any form, settings that an export replaces, and hidden files.
 _LEFT_BEHIND = [*(f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()), "config.json", "hf_quant_config.json", ".*"]

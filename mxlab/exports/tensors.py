@@ -1,6 +1,9 @@
 """What both targets share: which recipes a file can hold, and each tensor's codes."""
 
 import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,13 +13,19 @@ from mxlab.engine.quantizers import Quantizers
 from mxlab.errors import InputError
 from mxlab.formats import codec
 from mxlab.models import decoder
-from mxlab.models.architecture import EMBEDDING, HEAD
+from mxlab.models.architecture import HEAD
 from mxlab.models.model import Model
 from mxlab.plans.placements import Configuration, Placement
+from mxlab.plans.slots import tensor_name
 from mxlab.recipes.recipe import Recipe
 from mxlab.sites import WEIGHT_SITES
 
-FAMILIES = ("llama", "qwen2", "qwen3")
+
+class Prepared(NamedTuple):
+    """An export that has been checked. `write` yields how many of the decoder's tensors each step has finished."""
+
+    byte_count: Callable[[], int]
+    write: Callable[[Path], Iterator[int]]
 
 
 def check_stock(recipe: Recipe, target: str) -> None:
@@ -33,22 +42,16 @@ def by_tensor(model: Model, configuration: Configuration, target: str) -> dict[s
 
     A tied head is its embedding, unless their recipes differ.
     """
-    if model.architecture.family not in FAMILIES:
-        raise InputError(
-            f"export covers the families {', '.join(FAMILIES)}, and this model is {model.architecture.family}"
-        )
-    places = {name.removesuffix(".weight"): index for index, name in enumerate(model.architecture.tensors())}
+    places = {name: index for index, name in enumerate(model.architecture.tensors())}
     found: dict[str, Placement | None] = dict.fromkeys(
-        sorted(model.tensors, key=lambda n: places[n.rpartition(".")[0]])
+        sorted(model.tensors, key=lambda name: places[name if name in places else name.removesuffix("bias") + "weight"])
     )
     found.setdefault(HEAD)
     for placed in configuration.placements:
         if placed.site not in WEIGHT_SITES:
             raise InputError(f"{target} can't store {placed.site}={placed.recipe}: a file holds only weights")
         check_stock(placed.recipe, target)
-        found[
-            {"embedding": EMBEDDING, "head": HEAD}.get(placed.site, f"layers.{placed.layer}.{placed.name}.weight")
-        ] = placed
+        found[HEAD if placed.site == "head" else tensor_name(model.architecture, placed.slot)] = placed
     if model.architecture.tied and configuration.has_one_table:
         del found[HEAD]
     for name in found:
@@ -62,9 +65,9 @@ def source(model: Model, name: str) -> Tensor:
 
 
 def check_biases(model: Model, target: str) -> None:
-    """Both engines give the Qwen families biases on Q, K and V alone."""
-    for name in model.tensors:
-        if name.endswith(".bias") and model.architecture.family != "llama" and not re.search(r"\.[qkv]_proj\.", name):
+    """Both engines give most families biases on Q, K and V alone."""
+    for name in model.tensors if model.architecture.family not in ("llama", "gpt2", "gpt_oss") else ():
+        if name.endswith(".bias") and not re.search(r"\.[qkv]_proj\.", name):
             raise InputError(f"{target} has no place for the tensor {name} in a {model.architecture.family} model")
 
 
@@ -76,7 +79,7 @@ def codes(quantizers: Quantizers, name: str, placed: Placement) -> codec.Encoded
         finite = np.isfinite(codec.decode(fmt, encoded, quantizers.model.tensors[name].shape)).all()
     else:
         rows, spans = quantizers.vocabulary, list(decoder.vocabulary_slices(quantizers.model))
-        parts = [rows.quantizer(placed, span[0]).encode(rows.exact(placed, *span))[0] for span in spans]
+        parts = [rows.encoded(placed, *span)[0] for span in spans]
         encoded = jax.tree.map(lambda *pieces: np.concatenate(pieces) if pieces[0].ndim else pieces[0], *parts)
         finite = all(np.isfinite(rows(placed, *span).values).all() for span in spans)
     if not finite:

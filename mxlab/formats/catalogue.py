@@ -28,6 +28,7 @@ from mxlab.formats.schemes.ggml import Affine, Nonlinear, Symmetric
 from mxlab.formats.schemes.nested import HiFloat, KQuant, MacroBlock, Microexponents
 from mxlab.formats.schemes.outliers import PreciseMaximum, ScalePerSign
 from mxlab.formats.schemes.scaled import Cast, Scaled
+from mxlab.formats.trellis import Trellis
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +75,7 @@ def _legacy(low: int, high: int, struct: Struct) -> Format:
     return _in_ggml(Format(_offset(low, high), 32, F16, rule, scheme, "up"), struct)
 
 
-def _k_quant(element: Integers, part: int, multiples: Integers, struct: Struct) -> Format:
+def _k_quant(element: Grid, part: int, multiples: Integers, struct: Struct) -> Format:
     return _in_ggml(Format(element, 256, F16, "mse", KQuant(part, multiples)), struct)
 
 
@@ -98,6 +99,11 @@ def _shared_microexponents(magnitude_bits: int) -> Entry:
 def _turboquant(*magnitudes: float) -> Entry:
     fmt = Format(_mirrored(*magnitudes), None, F16, "rms", Scaled())
     return Entry(fmt, "TurboQuant, Lloyd-Max form", _PUBLISHED, steps="rotate=head:signs")
+
+
+def _trellis(bits: int) -> Entry:
+    fmt = Format(Trellis(bits), None, F16, "rms", Scaled())
+    return Entry(fmt, "arXiv 2406.11235, with a codebook of our own", _PUBLISHED, steps="rotate=head:signs")
 
 
 def _kivi(bits: int) -> Entry:
@@ -157,6 +163,9 @@ _ENTRIES: dict[str, Entry] = {
     "ggml_nvfp4": Entry(
         _in_ggml(Format(_GGML_E2M1, 16, E4M3, "absmax", Scaled(GgmlNvfp4()), "inward"), structs.NVFP4), _GGML, _GGML_C
     ),
+    "q2_k": Entry(_k_quant(_offset(0, 3), 16, _offset(0, 15), structs.Q2_K), _GGML, _K_CHECK),
+    "q3_k": Entry(_k_quant(_offset(-4, 3), 16, _offset(-32, 31), structs.Q3_K), _GGML, _K_CHECK),
+    "iq4_xs": Entry(_k_quant(_IQ4_LEVELS, 32, _offset(-32, 31), structs.IQ4_XS), _GGML, _K_CHECK),
     "q4_k": Entry(_k_quant(_offset(0, 15), 32, _offset(0, 63), structs.Q4_K), _GGML, _K_CHECK),
     "q5_k": Entry(_k_quant(_offset(0, 31), 32, _offset(0, 63), structs.Q5_K), _GGML, _K_CHECK),
     "q6_k": Entry(_k_quant(_offset(-32, 31), 16, Integers(-128, 127), structs.Q6_K), _GGML, _K_CHECK),
@@ -196,6 +205,7 @@ _ENTRIES: dict[str, Entry] = {
         *(0.06589, 0.19805, 0.33138, 0.46670, 0.60493, 0.74714, 0.89457, 1.04878),
         *(1.21180, 1.38634, 1.57623, 1.78723, 2.02873, 2.31774, 2.69112, 3.26073),
     ),
+    **{f"trellis{bits}": _trellis(bits) for bits in range(2, 7)},
     "kivi2": _kivi(2),
     "kivi4": _kivi(4),
     "fp8_e4m3": Entry(_cast(E4M3, tensor_scale=True), "FP8 with a scale per tensor", "ml_dtypes"),

@@ -157,6 +157,10 @@ class Scheme(abc.ABC):
     def requantize(self, fmt: "Format", blocks: Blocks, fields: Fields) -> Array:
         return self.restore(fmt, self.round(fmt, blocks, fields), fields, blocks.tensor_scale)
 
+    def flattened(self, fmt: "Format", fields: Fields) -> tuple["Format", Fields]:
+        """The same rounding as smaller blocks whose values are all treated alike, if there are such."""
+        return fmt, fields
+
     def without_extremes(self, fmt: "Format") -> "Format | None":
         """A quicker form that is the same for blocks whose peak is 0 or within 2^±32, if there is one."""
         return None

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from mxlab.models.rope import Rope
 
 Shape = tuple[int, ...]
-EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+EMBEDDING, HEAD, LAYER_EMBEDDING = "embed_tokens.weight", "lm_head.weight", "embed_tokens_per_layer.weight"
 # A delta net's two small projections are fused apart from its two large ones.
-_RATES = ("in_proj_a", "in_proj_b")
+RATES = ("in_proj_a", "in_proj_b")
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Architecture:
     def fused_with(self, index: int, linear: str) -> list[str]:
         """The linear layers that vLLM joins into one matrix with this one, itself included."""
         group = self.linears(index)[self.group_of(index, linear)]
-        return [name for name in group if name.endswith(_RATES) == linear.endswith(_RATES)]
+        return [name for name in group if name.endswith(RATES) == linear.endswith(RATES)]
 
     @functools.lru_cache(maxsize=512)  # noqa: B019
     def _groups(self, index: int) -> dict[str, str]:
@@ -167,7 +167,7 @@ class Architecture:
         if self.learned_positions:
             shapes["embed_positions.weight"] = (self.max_context, self.width)
         if extra := self.layer_input_width:
-            shapes["embed_tokens_per_layer.weight"] = (self.vocabulary, len(self.layers) * extra)
+            shapes[LAYER_EMBEDDING] = (self.vocabulary, len(self.layers) * extra)
             shapes["per_layer_model_projection.weight"] = (len(self.layers) * extra, self.width)
             shapes["per_layer_projection_norm.weight"] = (extra,)
         for index in range(len(self.layers)):

@@ -133,6 +133,19 @@ def attend(window: int | None, scale: float, sinks: Array | None, q: Array, cach
 
 
 @functools.partial(jax.jit, static_argnums=0)
+def attend_at(window: int | None, scale: float, sinks: Array | None, q: Array, cache: Cache, position: Array) -> Array:
+    """For one token of each chunk, over a cache that is [chunks, heads, tokens, channels] and filled that far."""
+    _, groups, length, size = cache.k.shape
+    keys, sinks = jnp.arange(length), None if sinks is None else sinks.reshape(groups, -1, 1, 1)
+    visible = (keys <= position) & (position - keys < (window or length))
+
+    def one_chunk(q: Array, own: Cache) -> Array:
+        return _Tile(q.reshape(groups, -1, 1, size) * scale, own, position[None], keys, visible, sinks).attend()[0]
+
+    return jax.vmap(one_chunk)(q, cache).reshape(q.shape)
+
+
+@functools.partial(jax.jit, static_argnums=0)
 def divergence(
     window: int | None, scale: float, sinks: Array | None, exact: tuple[Array, Cache], quantized: tuple[Array, Cache]
 ) -> Array:

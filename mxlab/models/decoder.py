@@ -1,6 +1,6 @@
 """The forward pass. It runs in Python between jitted stages, so that a subclass can step in at any site."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,12 +9,14 @@ from jax import Array
 
 from mxlab.formats import executables
 from mxlab.models import attention, delta_net, stages
-from mxlab.models.architecture import EMBEDDING, Attention, DeltaNet, Experts
+from mxlab.models.architecture import EMBEDDING, LAYER_EMBEDDING, Attention, DeltaNet, Experts
 from mxlab.models.attention import Cache
 from mxlab.models.model import Model, to_device
 
 VOCABULARY_SLICE = 4096
 BEFORE_ROPE = "before_rope"
+# A table's rows for sorted token ids.
+Rows = Callable[[np.ndarray], np.ndarray]
 
 
 class State(NamedTuple):
@@ -62,6 +64,9 @@ class Block:
 
     def attend(self, q: Array, cache: Cache) -> Array:
         return attention.attend(*self.attention_settings, q, cache)
+
+    def recur(self, net: DeltaNet, *arrays: Array) -> Array:
+        return delta_net.mix(net, None, *arrays)[0]
 
     @property
     def attention_settings(self) -> tuple[int | None, float, Array | None]:
@@ -117,7 +122,7 @@ class Block:
     def _delta_net(self, net: DeltaNet, x: Array) -> Array:
         mixed, gate, rate, step = self.project("attention.input", x)
         constants = (self.tensor(f"linear_attn.{name}") for name in ("conv1d.weight", "dt_bias", "A_log"))
-        output = delta_net.mix(net, mixed, rate, step, *constants)
+        output = self.recur(net, mixed, rate, step, *constants)
         return stages.activate("silu", gate.reshape(output.shape), self._norm("linear_attn.norm", output))
 
     def _mlp(self, name: str, x: Array, tokens: np.ndarray | None = None) -> Array:
@@ -179,24 +184,25 @@ def vocabulary_slices(model: Model, size: int = VOCABULARY_SLICE) -> Iterator[tu
     return ((start, min(start + size, vocabulary)) for start in range(0, vocabulary, size))
 
 
-def embed(model: Model, tokens: np.ndarray, rows: Callable[[np.ndarray], np.ndarray] | None = None) -> State:
-    """The first layer's input for [chunks, tokens]. `rows` gives the embedding's rows for sorted token ids."""
+def embed(model: Model, tokens: np.ndarray, tables: Mapping[str, Rows] | None = None, first: int = 0) -> State:
+    """The first layer's input for [chunks, tokens] from position `first` on. `tables` replaces embeddings by name."""
     architecture = model.architecture
     used, places = np.unique(tokens, return_inverse=True)
 
-    def stored_rows(name: str) -> np.ndarray:
-        table = model.tensors[name]
-        return np.concatenate([table.rows(int(token), int(token) + 1) for token in used])
+    def looked_up(name: str) -> Array:
+        if tables and name in tables:
+            return to_device(tables[name](used)[places])
+        return to_device(np.concatenate([model.tensors[name].rows(int(i), int(i) + 1) for i in used])[places])
 
-    hidden = to_device((rows(used) if rows else stored_rows(EMBEDDING))[places]) * architecture.embedding_scale
+    hidden = looked_up(EMBEDDING) * architecture.embedding_scale
     if architecture.learned_positions:
-        hidden += model.load_rows("embed_positions.weight", 0, tokens.shape[1])
+        hidden += model.load_rows("embed_positions.weight", first, first + tokens.shape[1])
     layer_inputs = None
     if width := architecture.layer_input_width:
         shape = (*tokens.shape, -1, width)
         projected = stages.linear(hidden, model.load("per_layer_model_projection.weight")) * architecture.width**-0.5
-        looked_up = to_device(stored_rows("embed_tokens_per_layer.weight")[places]).reshape(shape) * width**0.5
-        layer_inputs = (_norm(model, "per_layer_projection_norm", projected.reshape(shape)) + looked_up) * 0.5**0.5
+        own = looked_up(LAYER_EMBEDDING).reshape(shape) * width**0.5
+        layer_inputs = (_norm(model, "per_layer_projection_norm", projected.reshape(shape)) + own) * 0.5**0.5
     return State(hidden, layer_inputs, {})
 
 

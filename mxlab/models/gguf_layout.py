@@ -43,7 +43,7 @@ LAYER_NAMES = {
     **{f"ssm_{part}": f"linear_attn.{part}" for part in ("conv1d", "norm")},
     "ssm_out": "linear_attn.out_proj",
 }
-_WHOLE_NAMES = {
+WHOLE_NAMES = {
     "attn_sinks.weight": "self_attn.sinks",
     "layer_output_scale.weight": "layer_scalar",
     "ssm_dt.bias": "linear_attn.dt_bias",
@@ -54,7 +54,7 @@ _WHOLE_NAMES = {
         for kind, end in (("weight", ""), ("bias", "_bias"))
     },
 }
-_GEMMA4_ROUTER = {"ffn_gate_inp.scale": "router.scale", "ffn_down_exps.scale": "router.per_expert_scale"}
+GEMMA4_ROUTER = {"ffn_gate_inp.scale": "router.scale", "ffn_down_exps.scale": "router.per_expert_scale"}
 
 
 def paired_rows(heads: int, size: int) -> np.ndarray:
@@ -62,14 +62,26 @@ def paired_rows(heads: int, size: int) -> np.ndarray:
     return np.arange(heads * size).reshape(heads, 2, -1).swapaxes(1, 2).reshape(-1)
 
 
-def _ungrouped(net: DeltaNet, name: str, tensor: Tensor) -> Tensor:
-    """The converter deals a delta net's value heads out by their place within each key head's group."""
+def is_float32(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether the converter writes one of the decoder's tensors as float32, whatever type it is asked for."""
+    return len(shape) != 2 or name.endswith(("router.weight", "shared_expert_gate.weight", "embed_positions.weight"))
+
+
+def dealt_places(net: DeltaNet, name: str, length: int) -> np.ndarray:
+    """Where a file has each row of a delta net's tensor, or each column of its out_proj.
+
+    The converter deals the value heads out by their place within each key head's group.
+    """
     if name.endswith("norm.weight"):
-        return tensor
-    axis = int("out_proj" in name)
+        return np.arange(length)
     keys = net.mixed_width - net.value_heads * net.value_size if re.search("qkv|conv1d", name) else 0
-    values = np.arange(keys, tensor.shape[axis]).reshape(net.value_heads // net.key_heads, net.key_heads, -1)
-    order = np.concatenate([np.arange(keys), values.swapaxes(0, 1).reshape(-1)])
+    values = np.arange(keys, length).reshape(net.value_heads // net.key_heads, net.key_heads, -1)
+    return np.concatenate([np.arange(keys), values.swapaxes(0, 1).reshape(-1)])
+
+
+def _ungrouped(net: DeltaNet, name: str, tensor: Tensor) -> Tensor:
+    axis = int("out_proj" in name)
+    order = dealt_places(net, name, tensor.shape[axis])
     tensor = tensor.derived(tensor.shape, lambda x: np.take(x, order, axis))
     return tensor.derived(tensor.shape, lambda x: np.log(-x)) if name.endswith("A_log") else tensor
 
@@ -82,7 +94,7 @@ def _layer_tensors(architecture: Architecture, index: int, stored_name: str, ten
         else LAYER_NAMES.get(stem, stem)
     )
     module = "linear_attn.in_proj_qkv" if stem == "attn_qkv" and isinstance(mixer, DeltaNet) else module
-    name = (_WHOLE_NAMES | _GEMMA4_ROUTER).get(stored_name, f"{module}.{kind}")
+    name = (WHOLE_NAMES | GEMMA4_ROUTER).get(stored_name, f"{module}.{kind}")
     tensors = naming.unstacked(name, tensor)
     if isinstance(mixer, DeltaNet):
         if "+" in module:
@@ -104,20 +116,26 @@ def _with_tensor_scales(family: str, stored: Mapping[str, Tensor]) -> dict[str, 
     tensors = {name: tensor for name, tensor in stored.items() if not name.endswith(".input_scale")}
     for name in [name for name in tensors if name.endswith(".scale")]:
         weight = name.removesuffix("scale") + "weight"
-        if weight in tensors and not (family == "gemma4" and name.endswith(tuple(_GEMMA4_ROUTER))):
+        if weight in tensors and not (family == "gemma4" and name.endswith(tuple(GEMMA4_ROUTER))):
             tensors[weight] = tensors[weight].times(tensors.pop(name))
     return tensors
+
+
+def is_read(architecture: Architecture, name: str) -> bool:
+    """Whether a file's tensor takes part in the text model. Blocks past the last layer predict further tokens."""
+    block = re.match(r"blk\.(\d+)\.", name)
+    return int(block[1]) < len(architecture.layers) if block else not re.match(r"v\.|mm\.|a\.", name)
 
 
 def decoder_form(contents: Contents) -> tuple[Architecture, dict[str, Tensor]]:
     architecture = gguf_settings.architecture(contents.metadata, contents.tensors)
     tensors: dict[str, Tensor] = {}
     for name, tensor in _with_tensor_scales(architecture.family, contents.tensors).items():
+        if not is_read(architecture, name) or name == gguf_settings.DIVISORS:
+            continue
         if match := re.fullmatch(r"blk\.(\d+)\.(.*)", name):
-            # Blocks past the last layer predict further tokens.
-            if int(match[1]) < len(architecture.layers):
-                tensors |= _layer_tensors(architecture, int(match[1]), match[2], tensor)
-        elif not re.match(r"rope_freqs\.|v\.|mm\.|a\.", name):
+            tensors |= _layer_tensors(architecture, int(match[1]), match[2], tensor)
+        else:
             stem, _, kind = name.rpartition(".")
             tensors[f"{OUTER_NAMES.get(stem, stem)}.{kind}"] = tensor
     # The converter drops axes of length one.

@@ -100,6 +100,14 @@ def _token_type(token: str | None, added: Mapping[str, Any], unknown: str | None
     return TokenType.BYTE if has_bytes and re.fullmatch(r"<0x[0-9A-F]{2}>", token) else TokenType.NORMAL
 
 
+def stored_bytes(tokenizer: tokenizers.Tokenizer, size: int) -> int:
+    """What a vocabulary of `size` takes in a header: its tokens, their types, and their scores or merges."""
+    model = json.loads(tokenizer.to_str())["model"]
+    texts = [tokenizer.id_to_token(index) or f"[PAD{index}]" for index in range(size)]
+    texts += [] if model.get("byte_fallback") else map(" ".join, model.get("merges", []))
+    return len("".join(texts).encode()) + 8 * len(texts) + (8 if model.get("byte_fallback") else 4) * size
+
+
 def to_metadata(tokenizer: tokenizers.Tokenizer, size: int, sample: str) -> dict[str, Any]:
     """The `tokenizer.ggml` keys for a vocabulary of `size`. They must give the tokenizer's own tokens for `sample`."""
     content = json.loads(tokenizer.to_str())

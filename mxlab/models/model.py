@@ -55,8 +55,8 @@ def to_device(values: np.ndarray) -> Array:
 class Model:
     """`quantizes_more` marks a checkpoint that also asks for quantized activations, which its weights don't show.
 
-    `stamps` has each file as it was when opened. `metadata` is a GGUF file's, and `chosen_shards` names the shard
-    of any tensor that stands in several.
+    `stamps` has each file as it was when opened. `metadata` and `header_bytes` are a GGUF file's, and
+    `chosen_shards` names the shard of any tensor that stands in several.
     """
 
     name: str
@@ -68,6 +68,7 @@ class Model:
     quantizes_more: bool = False
     stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
+    header_bytes: int = 0
     chosen_shards: dict[str, str] = field(default_factory=dict)
     resident: Resident = field(default_factory=Resident)
     _reading: dict[str, Future[np.ndarray]] = field(default_factory=dict)
@@ -169,7 +170,18 @@ def _open_gguf(name: str, path: Path) -> Model:
     architecture, tensors = gguf_layout.decoder_form(contents)
     tokenizer = functools.partial(gguf_tokenizer.from_metadata, contents.metadata)
     more = quantized.quantizes_more({}, contents.tensors)
-    return Model(name, path, contents.files, architecture, tensors, tokenizer, more, stamps, contents.metadata)
+    return Model(
+        name,
+        path,
+        contents.files,
+        architecture,
+        tensors,
+        tokenizer,
+        more,
+        stamps,
+        contents.metadata,
+        contents.header_bytes,
+    )
 
 
 def _open_folder(name: str, path: Path) -> Model:
@@ -185,6 +197,12 @@ def _open_folder(name: str, path: Path) -> Model:
     tokenizer = functools.partial(_read_tokenizer, path / "tokenizer.json")
     more = quantized.quantizes_more(quantization, stored)
     return Model(name, path, shards, architecture, tensors, tokenizer, more, stamps, chosen_shards=chosen)
+
+
+def stored_tensors(folder: Path) -> dict[str, Tensor]:
+    """All of a folder's tensors under their own names, with packed ones decoded."""
+    quantization, stored = _read_settings(folder)[1], safetensors_files.open_folder(folder)[0]
+    return quantized.decoded(quantization, stored) if quantization else stored
 
 
 def open_model(model: str | os.PathLike[str]) -> Model:

@@ -7,7 +7,7 @@ from mxlab.errors import InputError
 from mxlab.models.architecture import HEAD, Architecture
 
 _PREFIX = re.compile(r"^(model\.|language_model\.|transformer\.)+")
-_NOT_TEXT = re.compile(r"^(vision_tower|visual|multi_modal_projector|audio_tower|embed_vision|embed_audio|mtp)\.")
+NOT_TEXT = re.compile(r"^(vision_tower|visual|multi_modal_projector|audio_tower|embed_vision|embed_audio|mtp)\.")
 _BUFFERS = re.compile(r"(rotary_emb\.inv_freq|\battn\.(masked_)?bias)$")
 _RENAMES = [
     (r"^h\.", "layers."),
@@ -57,7 +57,7 @@ def decoder_tensors(architecture: Architecture, stored: dict[str, Tensor]) -> di
     tensors: dict[str, Tensor] = {}
     for stored_name, tensor in stored.items():
         name = decoder_name(stored_name)
-        if _NOT_TEXT.match(name) or _BUFFERS.search(stored_name):
+        if NOT_TEXT.match(name) or _BUFFERS.search(stored_name):
             continue
         if re.search(r"\.c_(attn|proj|fc)\.weight$", stored_name):
             tensor = tensor.transposed()

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -20,18 +20,20 @@ class Rope:
 
     frequencies: tuple[float, ...]
     gain: float = 1.0
+    # What they came from. Equal frequencies are the same model, however they were written.
+    settings: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
-    def apply(self, x: Array, inverse: bool = False) -> Array:
-        """Rotate [..., tokens, heads, channels]. `inverse` applies the transpose."""
-        return _rotate(x, *_angles(self, x.shape[-3], inverse))
+    def apply(self, x: Array, inverse: bool = False, first: int = 0) -> Array:
+        """Rotate [..., tokens, heads, channels], whose tokens start at `first`. `inverse` applies the transpose."""
+        return _rotate(x, *_angles(self, first, x.shape[-3], inverse))
 
 
 @functools.lru_cache(maxsize=8)
-def _angles(rope: Rope, length: int, inverse: bool) -> tuple[np.ndarray, np.ndarray]:
+def _angles(rope: Rope, first: int, length: int, inverse: bool) -> tuple[np.ndarray, np.ndarray]:
     # The product is float32, as in the code that trained these models.
-    angles = (np.arange(length, dtype=np.float32)[:, None, None] * np.array(rope.frequencies, np.float32)).astype(
-        np.float64
-    )
+    angles = (
+        np.arange(first, first + length, dtype=np.float32)[:, None, None] * np.array(rope.frequencies, np.float32)
+    ).astype(np.float64)
     cos, sin = rope.gain * np.cos(angles), rope.gain * np.sin(-angles if inverse else angles)
     return cos.astype(np.float32), sin.astype(np.float32)
 
@@ -85,4 +87,4 @@ def from_settings(settings: Mapping[str, Any], head_size: int) -> Rope:
     elif kind != "default":
         raise InputError(f"the RoPE type {kind!r} is not implemented")
     frequencies = frequencies / np.float32(settings.get("divisors", 1))
-    return Rope(tuple(frequencies.astype(np.float32).tolist()), float(gain * settings.get("gain", 1)))
+    return Rope(tuple(frequencies.astype(np.float32).tolist()), float(gain * settings.get("gain", 1)), settings)

@@ -9,6 +9,8 @@ import scipy.optimize
 import scipy.sparse
 
 GAP, NODE_LIMIT = 2e-3, 2000
+# What each option of each part uses of something, and how much there is.
+Limit = tuple[np.ndarray, float]
 
 
 class Part(NamedTuple):
@@ -20,7 +22,7 @@ class Part(NamedTuple):
     kl: np.ndarray
 
 
-def _solve(parts: Sequence[Part], cost: np.ndarray, limits: Sequence[tuple[np.ndarray, float]]) -> list[int] | None:
+def _solve(parts: Sequence[Part], cost: np.ndarray, limits: Sequence[Limit]) -> list[int] | None:
     owners = np.repeat(np.arange(len(parts)), [len(part.bits) for part in parts])
     one_each = scipy.sparse.csr_array((np.ones(len(owners)), (owners, np.arange(len(owners)))))
     usable = np.isfinite(np.concatenate([part.kl for part in parts]))
@@ -54,9 +56,9 @@ def least_bits(parts: Sequence[Part], budget: str) -> float:
     return sum(part.bits.min() for part in own) / sum(part.values for part in own)
 
 
-def within_bits(parts: Sequence[Part], budgets: Mapping[str, float]) -> list[int] | None:
-    """Each part's option, for the least KL within each budget of bits per value."""
-    limits = []
+def within_bits(parts: Sequence[Part], budgets: Mapping[str, float], others: Sequence[Limit] = ()) -> list[int] | None:
+    """Each part's option, for the least KL within each budget of bits per value, and any other limits."""
+    limits = list(others)
     for name, bits in budgets.items():
         uses = np.concatenate([np.where(part.budget == name, part.bits, 0) for part in parts])
         limits.append((uses, bits * sum(part.values for part in parts if part.budget == name)))

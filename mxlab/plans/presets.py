@@ -6,15 +6,15 @@ from collections.abc import Callable
 
 from mxlab.errors import unknown
 from mxlab.models.architecture import Architecture
-from mxlab.plans import llama_cpp
+from mxlab.plans import llama_cpp, mixes
 from mxlab.plans.files import compact_rules
 from mxlab.plans.rules import Plan
-from mxlab.plans.slots import Slot, slots
+from mxlab.plans.slots import Slot, slots, width_at
 from mxlab.recipes.parse import parse_recipe
+from mxlab.sites import VOCABULARY_SITES
 
 Choices = dict[Slot, str]
 _FORK_TIES = {"mxfp4": "away", "mxfp6_e2m3": "away", "mxfp6_e3m2": "even", "mxfp8_e4m3": "even", "mxfp8_e5m2": "even"}
-_K_FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
 
 
 def _cache(architecture: Architecture, k: str, v: str) -> Choices:
@@ -35,13 +35,19 @@ def _kivi(name: str, architecture: Architecture) -> Choices:
 
 
 def _rocm(most: str, attention: str, embedding: str, architecture: Architecture) -> Choices:
-    embedding = _K_FALLBACKS[embedding] if architecture.width % 256 else embedding
-    cached = ("k_proj", "v_proj", "qkv_proj", "in_proj_qkv")
+    cached = ("k_proj", *mixes.VALUE_WEIGHTS)
     choices = {slot: attention if slot.name.endswith(cached) else most for slot in slots(architecture, "weights")}
-    (first,), (last,) = slots(architecture, "embedding"), slots(architecture, "head")
-    return choices | {first: embedding, last: embedding if architecture.tied else most}
+    for slot in (slot for site in VOCABULARY_SITES for slot in slots(architecture, site)):
+        is_apart = slot.site == "head" and not architecture.tied
+        choices[slot] = most if is_apart else mixes.fallen_back(embedding, width_at(architecture, slot))
+    return choices
 
 
+ROCM_MIXES = {
+    "strix": ("rocmfp4_fast", "rocmfp4", "q6_k"),
+    "strix_lean": ("rocmfp4_fast", "rocmfp4", "q5_k"),
+    "coherent": ("rocmfp4", "rocmfp4", "q6_k"),
+}
 _PRESETS: dict[str, tuple[Callable[..., Choices], *tuple[str, ...]]] = {
     "llama_cpp": (_llama_cpp, "q4_0"),
     **{f"llama_cpp_{name}": (_llama_cpp, name) for name in llama_cpp.CACHE_TYPES},
@@ -49,9 +55,8 @@ _PRESETS: dict[str, tuple[Callable[..., Choices], *tuple[str, ...]]] = {
     **{f"mxfp_kv_{name[6:]}": (_mxfp_kv, name) for name in _FORK_TIES if name != "mxfp4"},
     "kivi": (_kivi, "kivi2"),
     "kivi4": (_kivi, "kivi4"),
-    "strix": (_rocm, "rocmfp4_fast", "rocmfp4", "q6_k"),
-    "strix_lean": (_rocm, "rocmfp4_fast", "rocmfp4", "q5_k"),
-    "coherent": (_rocm, "rocmfp4", "rocmfp4", "q6_k"),
+    **{name: (mixes.recipes, name) for name in mixes.USUAL},
+    **{name: (_rocm, *types) for name, types in ROCM_MIXES.items()},
 }
 PRESETS = tuple(_PRESETS)
 

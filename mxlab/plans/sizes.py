@@ -2,18 +2,22 @@
 
 import functools
 import math
+import re
 from collections.abc import Collection
 
 from mxlab.formats.geometry import Geometry
-from mxlab.models.architecture import EMBEDDING, HEAD, Architecture
+from mxlab.models import gguf_layout, gguf_tokenizer
+from mxlab.models.architecture import HEAD, Architecture
 from mxlab.models.model import Model
 from mxlab.plans.placements import Configuration, Placement
-from mxlab.plans.slots import Slot, heads_at, input_of, slots, width_at
+from mxlab.plans.slots import Slot, heads_at, input_of, slots, tensor_name, width_at
 from mxlab.recipes.recipe import KEPT_BITS, UNQUANTIZED, Recipe
 from mxlab.recipes.step import TABLE_BITS, fitted_among
 from mxlab.sites import CACHE_SITES, HEAD_SITES, SITES, TOKEN_SITES, WEIGHT_SITES
 
 TENSOR_SCALE_BITS = HESSIAN_BITS = 32
+# What a GGUF header's other keys, and each tensor's entry in it, usually take.
+KEY_BYTES, ENTRY_BYTES = 1200, 58
 
 
 @functools.lru_cache(maxsize=2**17)
@@ -80,8 +84,26 @@ def _stored_bits(model: Model, name: str) -> int:
     return round(model.tensors[name].size * model.tensors[name].bits)
 
 
-def _file_bits(model: Model) -> int:
-    return sum(_stored_bits(model, name) for name in model.tensors if name != HEAD or not model.architecture.tied)
+def _in_the_file(model: Model) -> list[str]:
+    return [name for name in model.tensors if name != HEAD or not model.architecture.tied]
+
+
+def _file_bits(model: Model) -> float:
+    """The size of a checkpoint as it is."""
+    if model.path.is_file():
+        return 8 * sum(path.stat().st_size for path in model.files)
+    return sum(_stored_bits(model, name) for name in _in_the_file(model))
+
+
+def _bits_as_gguf(model: Model) -> float:
+    """The size of an unquantized model as a 16-bit GGUF file, to within a few thousand bytes."""
+    tensors = {name: model.tensors[name] for name in _in_the_file(model)}
+    data = sum(x.size * (32 if gguf_layout.is_float32(name, x.shape) else KEPT_BITS) for name, x in tensors.items())
+    if model.path.is_file():
+        return data + 8 * model.header_bytes
+    listed = {re.sub(r"experts\.\d+", "", name) for name in tensors}
+    vocabulary = gguf_tokenizer.stored_bytes(model.tokenizer, model.architecture.vocabulary)
+    return data + 8 * (vocabulary + KEY_BYTES + ENTRY_BYTES * len(listed))
 
 
 class Sizes:
@@ -98,16 +120,15 @@ class Sizes:
             {site: sum(self.plain[slot][part] for slot in slots(self.architecture, site)) for site in SITES}
             for part in (0, 1)
         )
-        self._file_bits = _file_bits(model) if model.quantized_as else KEPT_BITS * model.parameters
 
-    def _tensor_name(self, slot: Slot) -> str:
-        ends = {"embedding": EMBEDDING, "head": self.model.head_name}
-        return ends.get(slot.site, f"layers.{slot.layer}.{slot.name}.weight")
+    @functools.cached_property
+    def _file_bits(self) -> float:
+        return _file_bits(self.model) if self.model.quantized_as else _bits_as_gguf(self.model)
 
     def _plain(self, slot: Slot) -> tuple[float, int]:
         values = _slot_size(self.architecture, slot, UNQUANTIZED, self.context)[1]
         if self.model.quantized_as and slot.site not in TOKEN_SITES:
-            return _stored_bits(self.model, self._tensor_name(slot)), values
+            return _stored_bits(self.model, tensor_name(self.architecture, slot)), values
         return KEPT_BITS * values, values
 
     def plain_bits(self, slot: Slot) -> float:
@@ -139,13 +160,13 @@ class Sizes:
         tables = _other_table_bits(self.architecture, configuration.placements)
         for site in WEIGHT_SITES:
             bits[site] += tables.pop(site)
-        file_bits = self._file_bits + sum(bits[site] - self._bits[site] for site in ("weights", "embedding"))
+        file_bits = self._file_bits + sum(bits[site] - self._bits[site] for site in WEIGHT_SITES if site != "head")
         if not self.architecture.tied:
             file_bits += bits["head"] - self._bits["head"]
         elif not configuration.has_one_table:
             file_bits += bits["head"]
         if other := configuration.checkpoint:
-            names = map(self._tensor_name, slots(self.architecture, "weights"))
+            names = (tensor_name(self.architecture, slot) for slot in slots(self.architecture, "weights"))
             bits["weights"], file_bits = sum(_stored_bits(other, name) for name in names), _file_bits(other)
 
         def per_value(*sites: str) -> float:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mxlab.models import decoder
-from mxlab.models.architecture import Architecture
+from mxlab.models.architecture import EMBEDDING, HEAD, LAYER_EMBEDDING, Architecture
 from mxlab.sites import CACHE_SITES, HEAD_SITES, SITE
 
 OUTSIDE = -1
@@ -39,7 +39,7 @@ class Slot(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def slots(architecture: Architecture, site: str) -> tuple[Slot, ...]:
     if SITE[site].scope == "model":
-        return (Slot(OUTSIDE, site),)
+        return (Slot(OUTSIDE, site),) if site != "layer_embedding" or architecture.layer_input_width else ()
     found = []
     for index, layer in enumerate(architecture.layers):
         groups = architecture.linears(index)
@@ -61,6 +61,8 @@ def input_of(architecture: Architecture, slot: Slot) -> str:
 @functools.lru_cache(maxsize=2**16)
 def width_at(architecture: Architecture, slot: Slot) -> int:
     """The length of the rows that are quantized."""
+    if slot.site == "layer_embedding":
+        return len(architecture.layers) * architecture.layer_input_width
     if slot.layer == OUTSIDE:
         return architecture.width
     if slot.site in HEAD_SITES:
@@ -81,6 +83,16 @@ def shape_at(architecture: Architecture, slot: Slot) -> tuple[int, int]:
         rows, columns = architecture.linear_shape(slot.layer, slot.name)
         return rows, columns
     return 1, width_at(architecture, slot)
+
+
+def tensor_name(architecture: Architecture, slot: Slot) -> str:
+    """The model's tensor that holds a weight's values."""
+    tables = {
+        "embedding": EMBEDDING,
+        "head": EMBEDDING if architecture.tied else HEAD,
+        "layer_embedding": LAYER_EMBEDDING,
+    }
+    return tables.get(slot.site, f"layers.{slot.layer}.{slot.name}.weight")
 
 
 def tensor_at(architecture: Architecture, slot: Slot, before_rope: bool = False) -> str:

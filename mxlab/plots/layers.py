@@ -17,6 +17,7 @@ from mxlab.results.labels import BASELINE
 from mxlab.results.restore import LOST
 from mxlab.results.rows import marked, table
 from mxlab.results.schema import MIXED, NONE
+from mxlab.sites import VOCABULARY_SITES
 
 BREAKDOWNS = ("layer", "head", "channel", "tensor", "position")
 POSITION_BINS = 16
@@ -41,7 +42,7 @@ def _terms(results: xr.Dataset, variable: xr.DataArray) -> dict[tuple[str, str],
     for label, row in table(results).iterrows():
         for site in variable["site"].values:
             key = site, row[site] if row[site] != MIXED else f"{MIXED}: {label}"
-            if row[site] != NONE and key not in found and site not in ("embedding", "head"):
+            if row[site] != NONE and key not in found and site not in VOCABULARY_SITES:
                 own = variable.sel(configuration=label, site=site)
                 found |= {key: own} if own.notnull().any() else {}
     return found

@@ -24,7 +24,9 @@ class Columns:
 
     @classmethod
     def of(cls, fmt: Format, shape: tuple[int, ...], fields: Fields, tensor_scale: Array | None) -> "Columns":
-        geometry = Geometry(fmt, shape)
+        padded = Geometry(fmt, shape).padded
+        fmt, fields = fmt.scheme.flattened(fmt, fields)
+        geometry = Geometry(fmt, padded)
         tall, wide = geometry.tile
         by_column = {
             name: codes.reshape(*geometry.block_counts, -1).repeat(tall, 0)[: shape[0]].swapaxes(0, 1)

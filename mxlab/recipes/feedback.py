@@ -4,7 +4,7 @@ Columns that a format codes together take their turn together, by a block LDL fa
 """
 
 import contextlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,25 +19,46 @@ BATCH = 32
 
 
 class Feedback(NamedTuple):
-    """Columns by falling importance, and how much of each one's error goes to each later one: [later, earlier]."""
+    """Columns by falling importance, and how much of each one's error goes to each later one: [later, earlier].
 
-    order: Array
-    shares: Array
+    `weights` is what each column's own rounding error then costs, in the columns' first order.
+    """
+
+    order: Any
+    shares: Any
+    weights: Any
 
 
-def _factored(products: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Cholesky's factor. Beside huge channels, float32 sums can leave a matrix indefinite; more damping mends that."""
+def factored(products: np.ndarray, order: np.ndarray, dtype: Any = np.float64) -> np.ndarray:
+    """The lower triangular R for which RᵀR is `products` in this order.
+
+    Beside huge channels, float32 sums can leave a matrix indefinite; more damping mends that.
+    """
     for damping in (0, *np.logspace(-6, 0, 7) * np.diag(products).max()):
-        ordered = np.asarray(products[np.ix_(order, order)], np.float64)
+        ordered = np.asarray(products.take(order[::-1], 0).take(order[::-1], 1), dtype)
         ordered[np.diag_indices(len(order))] += damping
         with contextlib.suppress(np.linalg.LinAlgError):
-            return scipy.linalg.cholesky(ordered, overwrite_a=True, check_finite=False)
-    raise InputError("a layer's inputs overflow float32 when squared, so gptq can't be calibrated")
+            return scipy.linalg.cholesky(ordered, overwrite_a=True, check_finite=False)[::-1, ::-1]
+    raise InputError("a layer's inputs overflow float32 when squared, so error feedback can't be calibrated")
 
 
-def _batch(group: int) -> int:
+def padded(products: np.ndarray, size: int) -> np.ndarray:
+    """Padding meets no input, so it is free of the other columns and its error weighs next to nothing."""
+    if size == len(products):
+        return products
+    least = np.diag(products).min() * np.eye(size - len(products), dtype=products.dtype)
+    return np.asarray(scipy.linalg.block_diag(products, least))
+
+
+def by_importance(products: np.ndarray, run: int) -> np.ndarray:
+    """The columns, in runs that stay together, from the run with the greatest diagonal on."""
+    turns = np.argsort(-np.diag(products).reshape(-1, run).sum(-1), kind="stable")
+    return (turns[:, None] * run + np.arange(run)).reshape(-1)
+
+
+def _batch(width: int, group: int) -> int:
     """The columns whose errors are gathered in one matrix product."""
-    return max(BATCH // group, 1) * group
+    return max(min(BATCH, width) // group, 1) * group
 
 
 def feedback(products: np.ndarray, group: int) -> Feedback:
@@ -46,29 +67,26 @@ def feedback(products: np.ndarray, group: int) -> Feedback:
     With H = (I + A) D (I + A)ᵀ, A strictly upper and D diagonal, both in blocks of `group`, adding A[k, j] times
     column k's total error to column j is GPTQ's update, and needs no inverse.
     """
-    importance = np.diag(products)
-    if missing := -len(products) % group:
-        # Padding meets no input, so it is free of the other columns and its error weighs next to nothing.
-        products = scipy.linalg.block_diag(products, importance.min() * np.eye(missing, dtype=products.dtype))
-    turns = np.argsort(-np.diag(products).reshape(-1, group).sum(-1), kind="stable")
-    order = (turns[:, None] * group + np.arange(group)).reshape(-1)
-    factor = _factored(products, order[::-1])[::-1, ::-1]
+    products = padded(products, len(products) + -len(products) % group)
+    order = by_importance(products, group)
+    factor, turns = factored(products, order), len(order) // group
     turn = np.arange(len(order)) // group
     if group == 1:
         unit = factor / np.diag(factor)[:, None]
     else:
-        rows = factor.reshape(len(turns), group, -1)
-        unit = np.linalg.solve(np.einsum("gigj->gij", rows.reshape(len(turns), group, -1, group)), rows)
+        rows = factor.reshape(turns, group, -1)
+        unit = np.linalg.solve(np.einsum("gigj->gij", rows.reshape(turns, group, -1, group)), rows)
     shares = np.where(turn[:, None] > turn, unit.reshape(factor.shape), 0).astype(np.float32)
-    padding = -len(order) % _batch(group)
-    return Feedback(jnp.asarray(np.pad(order, (0, padding)), jnp.int32), jnp.asarray(np.pad(shares, (0, padding))))
+    weights, padding = np.float32(np.diag(factor)[np.argsort(order)] ** 2), -len(order) % _batch(len(order), group)
+    return Feedback(np.pad(order, (0, padding)).astype(np.int32), np.pad(shares, (0, padding)), weights)
 
 
 @jax.jit
-def compensated(weight: Array, rounder: Columns, plan: Feedback) -> Array:
-    """The values whose plain rounding by `rounder` is GPTQ's result."""
+def compensated(weight: Array, rounder: Columns, plan: Feedback) -> tuple[Array, Array]:
+    """The values whose plain rounding by `rounder` is GPTQ's result; and the weight less that result."""
     (rows, width), group = weight.shape, rounder.format.group
-    size, whole = _batch(group), width + -width % group
+    whole = width + -width % group
+    size = _batch(whole, group)
     columns = jnp.pad(weight, [(0, 0), (0, whole - width)]).T[plan.order]
 
     def batch(errors: Array, start: Array) -> tuple[Array, Array]:
@@ -89,5 +107,6 @@ def compensated(weight: Array, rounder: Columns, plan: Feedback) -> Array:
         own_errors, values = lax.scan(turn, jnp.zeros_like(exact), jnp.arange(0, size, group))
         return lax.dynamic_update_slice_in_dim(errors, own_errors, start, 0), values
 
-    values = lax.scan(batch, jnp.zeros_like(columns), jnp.arange(0, len(columns), size))[1]
-    return values.reshape(-1, rows)[jnp.argsort(plan.order[:whole])[:width]].T
+    errors, values = lax.scan(batch, jnp.zeros_like(columns), jnp.arange(0, len(columns), size))
+    places = jnp.argsort(plan.order[:whole])[:width]
+    return values.reshape(-1, rows)[places].T, errors[places].T

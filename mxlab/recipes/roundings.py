@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mxlab.errors import InputError
 from mxlab.formats import codec, exact
 from mxlab.formats.format import Blocks, Fields, Format
 from mxlab.formats.geometry import Geometry
-from mxlab.recipes import feedback, values
+from mxlab.recipes import feedback, two_sided, values
 from mxlab.recipes.columns import Columns
-from mxlab.recipes.statistics import Statistics
-from mxlab.recipes.step import Basis, Part, Step, require_linear
+from mxlab.recipes.statistics import Factor, Statistics, with_damping
+from mxlab.recipes.step import Basis, Part, Place, Step, require_linear
+from mxlab.sites import END_SITES
 
 DAMPING = 0.01
 # MR-GPTQ's scale search: shrink factors, and the power of the error.
@@ -33,12 +35,17 @@ class Inputs(NamedTuple):
 
 def damped_products(statistics: Statistics, basis: Basis) -> np.ndarray:
     """E[x xᵀ] with a heavier diagonal: more so with few tokens a channel, where correlations are mostly chance."""
-    products = statistics.products()
-    diagonal = np.diag(products)
-    typical = np.median(diagonal) or diagonal.mean() or 1.0
-    chance = 0.5 * len(diagonal) / max(float(statistics.moments().tokens), 1)
-    damping = DAMPING * typical + 1e-5 * diagonal.mean() + chance * np.minimum(diagonal, 4 * typical)
-    return np.asarray(basis.partner_products(products + np.diag(damping)))
+    chance = 0.5 * statistics.width / max(float(statistics.moments().tokens), 1)
+    return np.asarray(basis.partner_products(with_damping(statistics.products(), DAMPING, chance)))
+
+
+def damped_factor(factor: Factor) -> np.ndarray:
+    """The same for a factor of the curvature, with its trace kept."""
+    import os
+
+    a, b = map(float, os.environ.get("DAMP", "0.1,2").split(","))
+    products = with_damping(factor.products, a, b * len(factor.products) / factor.tokens)
+    return products * np.float32(np.trace(factor.products) / np.trace(products) or 1)
 
 
 def damped(hessian: Any) -> Array:
@@ -56,6 +63,14 @@ class Rounding(Part):
 
     def prepare(self, fmt: Format, products: Any) -> Any:
         """What `choose` wants of the damped hessian, if it `needs` anything."""
+
+    def inputs(self, fmt: Format, statistics: Statistics, basis: Basis) -> Inputs:
+        """The same for a weight, from its statistics."""
+        if statistics.site in END_SITES:
+            products = np.asarray(basis.partner_products(damped_factor(statistics.curvature().inputs)))
+        else:
+            products = damped_products(statistics, basis)
+        return Inputs(jnp.asarray(np.diag(products)), self.prepare(fmt, products))
 
     def choose(self, fmt: Format, x: Array, blocks: Blocks, model: Any, key: Array | None) -> tuple[Array, Fields]:
         raise NotImplementedError
@@ -86,7 +101,7 @@ class Gptq(Rounding):
     """
 
     shrinks: bool = False
-    name, sites = "gptq", ("weights",)
+    name, sites = "gptq", ("weights", *END_SITES)
 
     @classmethod
     def parse(cls, value: str | None, site: str, fmt: Format) -> Self:
@@ -103,17 +118,61 @@ class Gptq(Rounding):
         require_linear(earlier, self.name)
 
     def needs(self, site: str) -> set[str]:
-        return {"moments", "products"}
+        return {"curvature"} if site in END_SITES else {"moments", "products"}
 
     def prepare(self, fmt: Format, products: np.ndarray) -> feedback.Feedback:
         return feedback.feedback(products, fmt.group)
 
     def choose(self, fmt: Format, x: Array, blocks: Blocks, model: Any, key: Array | None) -> tuple[Array, Fields]:
         fields = _shrunk_fields(fmt, blocks) if self.shrinks and not fmt.searches else codec.fit(fmt, blocks)[1]
-        return feedback.compensated(x, Columns.of(fmt, x.shape, fields, blocks.tensor_scale), model), fields
+        return feedback.compensated(x, Columns.of(fmt, x.shape, fields, blocks.tensor_scale), model)[0], fields
 
 
-ROUNDINGS: tuple[type[Rounding], ...] = (Gptq,)
+@dataclass(frozen=True)
+class Guided(Rounding):
+    """Ŵ = Q(W + BᵀEA + BᵀE + EA) for E = W − Ŵ, where A and B factor how KL curves along inputs and along outputs.
+
+    As in YAQA (arXiv 2505.22988), with rows in groups and each block's scales fitted in its turn. With only `columns`,
+    B is zero: that is GPTQ with tokens weighted by their gradients, as in GuidedQuant (arXiv 2505.07004).
+
+    >>> plain, guided = mxlab.sweep(model, weights="q4_0,q4_0:guided", **small)["kl"].values[1:]
+    >>> bool(guided < plain)
+    True
+    """
+
+    columns: bool = False
+    name, sites = "guided", ("weights", *END_SITES)
+
+    @classmethod
+    def parse(cls, value: str | None, site: str, fmt: Format) -> Self:
+        return cls(values.choice(cls.name, value or "both", "both", "columns") == "columns")
+
+    @property
+    def spelling(self) -> str:
+        return "guided=columns" if self.columns else "guided"
+
+    def at(self, place: Place, fmt: Format) -> Self:
+        if isinstance(fmt.block, tuple):
+            raise InputError("guided needs blocks that lie along a row, and not tiles; use gptq")
+        return self
+
+    def check_chain(self, earlier: tuple[Step, ...]) -> None:
+        require_linear(earlier, self.name)
+
+    def needs(self, site: str) -> set[str]:
+        return {"curvature"}
+
+    def inputs(self, fmt: Format, statistics: Statistics, basis: Basis) -> Inputs:
+        _, inputs, outputs = statistics.curvature()
+        products = np.asarray(basis.partner_products(damped_factor(inputs)) if basis.steps else damped_factor(inputs))
+        rows = damped_factor(outputs) if outputs and not self.columns else None
+        return Inputs(model=two_sided.guidance(fmt, products, rows))
+
+    def choose(self, fmt: Format, x: Array, blocks: Blocks, model: Any, key: Array | None) -> tuple[Array, Fields]:
+        return two_sided.compensated(fmt, x, blocks, model)
+
+
+ROUNDINGS: tuple[type[Rounding], ...] = (Gptq, Guided)
 
 
 def chosen(

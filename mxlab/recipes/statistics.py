@@ -11,6 +11,9 @@ from jax import Array
 
 from mxlab.sites import ARRAY
 
+# A token is massive if its norm is this many times the median.
+MASSIVE = 16
+
 
 class Moments(NamedTuple):
     """Per channel over a number of `tokens`: the means of x, |x| and x², and the greatest |x|.
@@ -24,6 +27,24 @@ class Moments(NamedTuple):
     square: np.ndarray
     peak: np.ndarray
     usual_peak: np.ndarray
+
+
+class Factor(NamedTuple):
+    """Second moments with a trace of about 1, and how many equal samples they are worth."""
+
+    products: np.ndarray
+    tokens: float
+
+
+class Curvature(NamedTuple):
+    """An error E in a weight costs about `nats` · tr(outputs · E · inputs · Eᵀ) a token.
+
+    The embedding and the head have no `outputs`: their rows count apart, by their tokens' shares of the text.
+    """
+
+    nats: float
+    inputs: Factor
+    outputs: Factor | None
 
 
 class Statistics(abc.ABC):
@@ -55,6 +76,9 @@ class Statistics(abc.ABC):
 
     def gradient_products(self) -> np.ndarray:
         """E[g gᵀ], for the gradient g that predicts KL."""
+        raise NotImplementedError
+
+    def curvature(self) -> Curvature:
         raise NotImplementedError
 
     def extremes(self) -> np.ndarray:
@@ -92,6 +116,13 @@ def floored(sizes: np.ndarray, share: float = 1e-4) -> np.ndarray:
     typical = np.median(sizes, -1, keepdims=True)
     typical = np.where(typical > 0, typical, sizes.mean(-1, keepdims=True))
     return np.where(typical > 0, np.maximum(sizes, share * typical), 1.0)
+
+
+def with_damping(products: np.ndarray, least: float, chance: float) -> np.ndarray:
+    """A heavier diagonal: by `least` of its median, and by `chance` of each entry that isn't far above that."""
+    entries = np.diag(products)
+    typical = np.median(entries) or entries.mean() or 1.0
+    return products + np.diag(least * typical + 1e-5 * entries.mean() + chance * np.minimum(entries, 4 * typical))
 
 
 def diagonal(matrices: np.ndarray) -> np.ndarray:

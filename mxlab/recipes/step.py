@@ -57,7 +57,7 @@ class Part:
         return self.name
 
     def needs(self, site: str) -> set[str]:
-        """The kinds of statistics to gather beforehand: "moments", "products" or "gradients"."""
+        """The kinds of statistics to gather beforehand: "moments", "products", "gradients" or "curvature"."""
         return set()
 
     def at(self, place: Place, fmt: Format) -> Self:

@@ -10,7 +10,7 @@ import xarray as xr
 from mxlab.errors import InputError
 from mxlab.results.labels import BASELINE, PADDED
 from mxlab.results.schema import NONE, SUMMARIES, run_settings
-from mxlab.sites import SITES
+from mxlab.sites import SITES, VOCABULARY_SITES
 
 SIZES = {"kv_bits": ("k", "v"), "weight_bits": ("weights",), "activation_bits": ("activations",)}
 # Sizes that differ by less, as by a tensor scale, count as one size.
@@ -25,7 +25,8 @@ def table(results: xr.Dataset) -> pd.DataFrame:
     filled = np.flatnonzero(labels != "")
     numbers = pd.DataFrame({name: results[name].values.reshape(-1)[filled] for name in SUMMARIES}, labels[filled])
     order = results["configuration"].values
-    recipes = pd.DataFrame({site: results[f"{site}_recipe"].values for site in SITES}, order)
+    # Results that were stored before a site existed have no recipes for it.
+    recipes = pd.DataFrame({site: results.get(f"{site}_recipe", NONE) for site in SITES}, order).fillna(NONE)
     padded = pd.Series(results["padded"].values if "padded" in results else "", order).fillna("")
     return recipes.join(numbers, how="inner").assign(padded=padded).rename_axis("configuration")
 
@@ -48,7 +49,7 @@ def quantized(rows: pd.DataFrame, size: str) -> pd.Series:
 
 def sizes_in_play(rows: pd.DataFrame) -> list[str]:
     """The size columns of the sites that some row quantizes."""
-    ends = (rows[["embedding", "head"]] != NONE).any(axis=None)
+    ends = (rows[list(VOCABULARY_SITES)] != NONE).any(axis=None)
     found = [size for size in SIZES if quantized(rows, size).any()]
     return [*found, "file_bytes"] if ends else found or ["kv_bits"]
 

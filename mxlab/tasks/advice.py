@@ -62,8 +62,6 @@ def _weight_target(experiment: Experiment, placements: Sequence[Placement]) -> t
 
 
 def _export_command(experiment: Experiment, engine: str, out: str) -> str:
-    if experiment.architecture.family not in tensors.FAMILIES:
-        return f"{engine} has these weights' types, but export doesn't cover {experiment.architecture.family} models."
     if experiment.out is None:
         return f"{engine} runs these weights. Give out, so that the plan is saved for mxlab export."
     words = ["mxlab", "export", "--model", experiment.options.model, "--plan", str(experiment.out / files.PLAN)]

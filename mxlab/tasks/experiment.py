@@ -13,6 +13,7 @@ import numpy as np
 
 import mxlab
 from mxlab import files, text
+from mxlab.engine import writing
 from mxlab.engine.fitting import Fitter
 from mxlab.engine.measure import Measurer
 from mxlab.engine.predict import Predictor
@@ -81,7 +82,7 @@ class Experiment:
         self.measurer, self.predictor = Measurer(self.quantizers), Predictor(self.quantizers, self.chunks, self.seed)
         self.out = Path(options.out).expanduser() if options.out else None
         self._calibration = ""
-        if options.calibration:
+        if options.calibration not in (None, text.GENERATED):
             self.calibration_chunks  # noqa: B018
 
     @functools.cached_property
@@ -94,13 +95,21 @@ class Experiment:
         if self.options.seed is None and len(seeds) == 1 and not self.predictor.held:
             self.seed = self.predictor.seed = seeds.pop()
 
+    @property
+    def calibration_context(self) -> int:
+        # A longer context than this would leave few chunks, and would not change the statistics much.
+        return min(CALIBRATION_CONTEXT, self.architecture.max_context)
+
+    def calibration_text(self, context: int, most: int) -> np.ndarray:
+        source, count = self.options.calibration, self.options.calibration_chunks
+        if source != text.GENERATED:
+            return text.calibration_chunks(self.model, source, self.chunks, context, most, self.bos)
+        tokens = writing.written(self.setup, self.calibration_context, count, self.bos, self.seed).reshape(-1).tolist()
+        return text.apart_from(self.chunks, text.chunked(tokens, self.bos, context), "the generated text")[:most]
+
     @functools.cached_property
     def calibration_chunks(self) -> np.ndarray:
-        # A longer context than this would leave few chunks, and would not change the statistics much.
-        context = min(CALIBRATION_CONTEXT, self.architecture.max_context)
-        return text.calibration_chunks(
-            self.model, self.options.calibration, self.chunks, context, self.options.calibration_chunks, self.bos
-        )
+        return self.calibration_text(self.calibration_context, self.options.calibration_chunks)
 
     def calibration_name(self) -> str:
         """How placements refer to the run's own calibration text. From now on it counts among the settings."""

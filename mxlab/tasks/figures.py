@@ -30,7 +30,7 @@ def _plain_by_layer(sizes: Sizes) -> tuple[np.ndarray, np.ndarray]:
 
 def _place(slot: Slot | Placement) -> tuple[int, int]:
     """The embedding counts with the first layer, and the head with the last."""
-    return 0 if slot.site == "embedding" else -1 if slot.layer == OUTSIDE else slot.layer, SITES.index(slot.site)
+    return -1 if slot.site == "head" else 0 if slot.layer == OUTSIDE else slot.layer, SITES.index(slot.site)
 
 
 def stored(sizes: Sizes, configurations: Sequence[Configuration]) -> dict[Configuration, dict[str, Any]]:

@@ -44,11 +44,9 @@ def _budgets(options: OptimizeOptions) -> dict[str, float]:
 
 def _choice_chunks(experiment: Experiment, holds_out: bool) -> np.ndarray:
     """Calibration text at the run's context. A limit on KL needs it unseen by the tables, or it would flatter them."""
-    options, context = experiment.options, min(experiment.options.context, LONGEST_CHOICE_CONTEXT)
+    context = min(experiment.options.context, LONGEST_CHOICE_CONTEXT)
     tokens = min(CHOICE_TOKENS, experiment.calibration_chunks.size // (3 if holds_out else 1))
-    chunks = text.calibration_chunks(
-        experiment.model, options.calibration, experiment.chunks, context, max(tokens // context, 1), experiment.bos
-    )
+    chunks = experiment.calibration_text(context, max(tokens // context, 1))
     if holds_out:
         experiment.calibration_chunks = experiment.calibration_chunks[
             ~text.overlaps(experiment.calibration_chunks, chunks)

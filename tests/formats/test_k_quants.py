@@ -9,7 +9,7 @@ import pytest
 import mxlab
 from tests.helpers import gaussian, nmse, weight_like
 
-pytestmark = pytest.mark.parametrize("name", ["q4_k", "q5_k", "q6_k"])
+pytestmark = pytest.mark.parametrize("name", ["q2_k", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k"])
 
 
 def test_gguf_decodes_our_bytes(name):

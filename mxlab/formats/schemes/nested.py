@@ -81,6 +81,13 @@ class KQuant(Nested):
     def _product(self, fmt: Format, fields: Fields, name: str) -> Array:
         return (fmt.scale_type.decode(fields[name]) * self.multiples.decode(fields[f"sub_{name}"]))[..., None]
 
+    def _plain_fields(self, fmt: Format, fields: Fields) -> Fields:
+        products = {name: self._product(fmt, fields, name)[..., 0] for name in ("scales", "offsets") if name in fields}
+        return {name: exact.to_bits(-x if name == "offsets" else x) for name, x in products.items()}
+
+    def flattened(self, fmt: Format, fields: Fields) -> tuple[Format, Fields]:
+        return self._plain(fmt), {name: x.reshape(-1, 1) for name, x in self._plain_fields(fmt, fields).items()}
+
     def fit(self, fmt: Format, blocks: Blocks) -> Fields:
         plain, parts, count = self._plain(fmt), blocks.split(self.part), len(blocks.values)
         if min(fmt.element.bounds):
@@ -101,9 +108,7 @@ class KQuant(Nested):
         nudges = [(0, 0), (-1, 0), (1, 0)] + [(0, -1), (0, 1), (-1, -1), (1, 1)] * (len(wanted) - 1)
         steps = dict(zip(wanted, np.array(nudges, np.float32).T[..., None, None], strict=False))
         multiples = {f"sub_{name}": self.multiples.nearest_code(nearest[name] + steps[name]) for name in wanted}
-        products = {name: self._product(fmt, shared | multiples, name)[..., 0] for name in wanted}
-        candidates = multiples | {name: exact.to_bits(-x if name == "offsets" else x) for name, x in products.items()}
-        best = search.best_candidate(plain, parts, candidates)
+        best = search.best_candidate(plain, parts, multiples | self._plain_fields(fmt, shared | multiples))
         return fields | {f"sub_{name}": best[f"sub_{name}"].reshape(count, -1) for name in wanted}
 
     def normalise(self, fmt: Format, x: Array, fields: Fields) -> Array:
