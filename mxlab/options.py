@@ -23,8 +23,8 @@ Words = tuple[str, ...]
 
 
 def option(kind: str, default: Any, help: str, **limits: Any) -> Any:
-    """`kind` is text, path, words (split at commas), paths, whole, wholes, number, bytes, flag, switch (a flag with a --no-
-    form), layers, address or object (Python and files only).
+    """`kind` is text, path, words (split at commas), paths, whole, wholes, number, bytes, flag, switch (a flag with a
+    --no- form), layers, address or object (Python and files only).
     """
     return field(default=default, metadata={"kind": kind, "help": help, **limits})
 

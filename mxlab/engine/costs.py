@@ -1,7 +1,7 @@
 """What each of several formats would cost one weight under guided rounding, without rounding it that way.
 
-Error feedback leaves the cost Σ rᵢ·cⱼ·ηᵢⱼ², for weights r of rows and c of columns and a format's own rounding errors η.
-A sample of rows, rounded once in each format, stands in for η.
+Error feedback leaves the cost Σ rᵢ·cⱼ·ηᵢⱼ², for weights r of rows and c of columns, and a format's own rounding
+errors η. A sample of rows, rounded once in each format, stands in for η.
 """
 
 import functools
@@ -25,6 +25,8 @@ from mxlab.recipes.roundings import damped_factor
 SAMPLE = (256, 256)
 # The share of a text that is taken to be spread evenly over the vocabulary.
 UNSEEN = 0.3
+# Measured over predicted KL is about 1.45 for linear layers and 0.8 for the vocabulary's tables.
+OF_A_TABLE = 0.55
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -61,4 +63,9 @@ def predicted(calibration: Calibration, slot: Slot, formats: Sequence[Format]) -
     if not energies.sum() > 0:
         return np.zeros(len(formats))
     sample = jax.device_put(_sample(tensor, energies / energies.sum(), columns))
-    return nats * energies.sum() * np.array([_relative_error(fmt, *sample) for fmt in formats])
+    return (
+        nats
+        * (1 if outputs else OF_A_TABLE)
+        * energies.sum()
+        * np.array([_relative_error(fmt, *sample) for fmt in formats])
+    )

@@ -16,7 +16,7 @@ from jax import Array
 from mxlab.engine import factors, head, trace
 from mxlab.engine.factors import Sums
 from mxlab.engine.setup import Setup
-from mxlab.engine.store import Piece, Store
+from mxlab.engine.store import Store
 from mxlab.errors import InputError
 from mxlab.models import decoder
 from mxlab.models.architecture import Architecture

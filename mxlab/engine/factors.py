@@ -1,8 +1,9 @@
 """Sums over tokens for the two factors of a weight's curvature.
 
-A token costs w = ‖x‖²‖g‖², for a linear layer's input x and its output's gradient g. It adds u·x̂x̂ᵀ to one factor and
-u·ĝĝᵀ to the other, for the directions x̂ and ĝ. With u = w this is the first round of YAQA's sketch A (arXiv 2505.22988),
-in which a few tokens stand for all. So u is √w, cut at a percentile, which does better on unseen text.
+A token costs w = ‖x‖²‖g‖², for a linear layer's input x and its output's gradient g. It adds the outer product of x's
+direction to one factor, and that of g's to the other, each times a weight u. With u = w this is the first round of
+YAQA's sketch A (arXiv 2505.22988), in which a few tokens stand for all. So u is √w, cut at a percentile, which does
+better on unseen text.
 """
 
 import functools
@@ -55,16 +56,17 @@ def _bands(rows: Array, gains: Array) -> list[Array]:
 
 @jax.jit
 def _weighed(squares: list[Array], stakes: Any) -> tuple[list[Array], Array, Array]:
-    """What turns each factor's rows into √u times their directions; Σu and Σu²; and Σw, each cut as u is.
+    """What turns each factor's rows into √u times their directions; Σu and Σu²; and Σw.
 
-    A massive token's u isn't cut in the factors: it is often the first, which every later one attends to.
+    A massive token is often the first, which every later one attends to, so its u isn't cut and its direction is
+    kept clear of error. Little of its w is then paid, so that is cut in turn.
     """
     whole = jnp.sqrt(functools.reduce(jnp.multiply, squares, stakes))
     limit = jnp.nanpercentile(jnp.where(whole > 0, whole, jnp.nan), HEAVIEST_PERCENTILE)
     cut = jnp.where(whole > limit, limit, whole)
-    weights = jnp.where(squares[0] > MASSIVE**2 * jnp.nanmedian(jnp.where(whole > 0, squares[0], jnp.nan)), whole, cut)
-    gains = [jnp.sqrt(jnp.where(own > 0, weights / own, 0)) for own in squares]
-    return gains, jnp.stack([cut.sum(), (cut * cut).sum()]), jnp.stack([(cut * cut).sum(), (whole * whole).sum()])
+    is_massive = squares[0] > MASSIVE**2 * jnp.nanmedian(jnp.where(whole > 0, squares[0], jnp.nan))
+    gains = [jnp.sqrt(jnp.where(own > 0, jnp.where(is_massive, whole, cut) / own, 0)) for own in squares]
+    return gains, jnp.stack([cut.sum(), (cut * cut).sum()]), (jnp.where(is_massive, cut, whole) ** 2).sum()
 
 
 class Sums:
@@ -95,9 +97,7 @@ def array_names(linear: str, widths: tuple[int, ...]) -> Iterator[str]:
 
 
 def cost(piece: Piece, linear: str) -> float:
-    import os
-
-    return float(piece[f"{linear}/cost"][int(os.environ.get("COST", 0))]) if f"{linear}/cost" in piece else 0.0
+    return float(piece.get(f"{linear}/cost", 0))
 
 
 def factor(piece: Piece, name: str, width: int) -> Factor:

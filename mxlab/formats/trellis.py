@@ -27,7 +27,9 @@ RUNS_AT_ONCE = 128
 def _levels(bits: int) -> np.ndarray:
     """By state. No two are equal, and the states that follow one, or lead to one, have theirs far apart."""
     multiplier, spread = CODEBOOKS[bits]
-    return np.asarray(spread * scipy.special.ndtri((np.arange(STATES) * multiplier % STATES + 0.5) / STATES), np.float32)
+    return np.asarray(
+        spread * scipy.special.ndtri((np.arange(STATES) * multiplier % STATES + 0.5) / STATES), np.float32
+    )
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ from mxlab.recipes.step import Basis, Part, Place, Step, require_linear
 from mxlab.sites import END_SITES
 
 DAMPING = 0.01
+# Gradients are noisier than inputs. A third of these, or twice them, each cost a few percent on unseen text.
+FACTOR_DAMPING, FACTOR_CHANCE = 0.1, 2.0
 # MR-GPTQ's scale search: shrink factors, and the power of the error.
 SHRINKS = np.linspace(1, 0.2, 100, endpoint=False, dtype=np.float32)
 ERROR_POWER = 2.4
@@ -41,10 +43,7 @@ def damped_products(statistics: Statistics, basis: Basis) -> np.ndarray:
 
 def damped_factor(factor: Factor) -> np.ndarray:
     """The same for a factor of the curvature, with its trace kept."""
-    import os
-
-    a, b = map(float, os.environ.get("DAMP", "0.1,2").split(","))
-    products = with_damping(factor.products, a, b * len(factor.products) / factor.tokens)
+    products = with_damping(factor.products, FACTOR_DAMPING, FACTOR_CHANCE * len(factor.products) / factor.tokens)
     return products * np.float32(np.trace(factor.products) / np.trace(products) or 1)
 
 

@@ -32,7 +32,7 @@ class Turns(NamedTuple):
 
 
 class Guidance(NamedTuple):
-    """`within` has the feedback inside each block, in the blocks' turns. `row_weights` is each row's share of the cost."""
+    """`within` has the feedback inside each block, by turn. `row_weights` is what each row's own error costs."""
 
     blocks: Turns
     within: feedback.Feedback

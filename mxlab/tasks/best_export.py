@@ -132,7 +132,7 @@ class _Export:
             f"  This export: KL {_with_error(ours)} in {byte_count:,} bytes",
             f"  {rival}: KL {_with_error(theirs)} in {self.plain_bytes:,} bytes",
             f"Types by share of the weights: {shares}.",
-            f"KL is from the {known['baseline']} model, on {known['chunks']} × {known['context']} tokens of {known['text']}.",
+            f"KL is from the {known['baseline']} model, on {experiment.chunks.size:,} tokens of {known['text']}.",
             f"Calibration took {experiment.calibration_chunks.size:,} other tokens: {known['calibration']}.",
         ]
 

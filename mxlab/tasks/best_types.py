@@ -52,7 +52,7 @@ class TypeChoice:
         if slot.site == "layer_embedding":
             # Calibration doesn't reach it, so nothing says what another type would cost.
             return [plain]
-        names = stock.ROCM if self.is_rocm and slot.site == "weights" else stock.GGML
+        names = stock.ROCM if self.is_rocm and slot.site == "weights" else tuple(stock.GGML)
         fitting = (name for name in names if mixes.fits(name, width_at(self.architecture, slot)))
         return [parse_recipe(stock.best_recipe(name), slot.site) for name in fitting]
 
@@ -80,13 +80,13 @@ class TypeChoice:
         return piece["kl"]
 
     def _time_limits(self) -> list[allocation.Limit]:
-        """On each kind of processor, little slower than the plain mix. The fork's kernels have not been timed."""
-        limits, reads = [], [sum(_reads(self.architecture, slot) for slot in own.slots) for own in self.tensors]
-        for times in () if self.is_rocm else stock.TIMES.values():
-            pairs = list(zip(reads, self.tensors, strict=True))
-            uses = [count * times[recipe.name] for count, tensor in pairs for recipe in tensor.recipes]
-            limits.append((np.array(uses), stock.SLOWEST * sum(count * times[own.plain.name] for count, own in pairs)))
-        return limits
+        """In each build, little slower than the plain mix. The fork's kernels have not been timed."""
+        if self.is_rocm:
+            return []
+        reads = [(sum(_reads(self.architecture, slot) for slot in own.slots), own) for own in self.tensors]
+        uses = np.array([np.multiply(count, stock.GGML[recipe.name]) for count, own in reads for recipe in own.recipes])
+        plain = np.sum([np.multiply(count, stock.GGML[own.plain.name]) for count, own in reads], 0)
+        return list(zip(uses.T, stock.SLOWEST * plain, strict=True))
 
     def best(self, calibration: Calibration, byte_count: int) -> Plan:
         """For tensors that take at most `byte_count` together."""
@@ -102,7 +102,6 @@ class TypeChoice:
         picks = allocation.within_bits(parts, budget, self._time_limits()) or allocation.within_bits(parts, budget)
         if picks is None:
             raise InputError("every choice of types within this size gives NaN or Inf")
-        self.predicted = [(t.slots[0], p.kl[i]) for t, p, i in zip(self.tensors, parts, picks)]
         chosen = {
             slot: own.recipes[pick].text for own, pick in zip(self.tensors, picks, strict=True) for slot in own.slots
         }

@@ -1,0 +1,79 @@
+"""Every family's export, in llama.cpp and in transformers."""
+
+import json
+
+import numpy as np
+import pytest
+
+import mxlab
+from mxlab.checkpoints import safetensors_files
+from mxlab.models import decoder
+from mxlab.models.model import open_model
+from tests.helpers import assert_close, edited, llama_perplexity
+from tests.models import families
+
+TEXT = mxlab.bundled("data/evaluation.txt")
+TOKENS = np.random.default_rng(0).integers(3, 257, (2, 64))
+SQUARE = {"linear_key_head_dim": 32}
+# Settings that llama.cpp can run.
+CHANGES = {"mistral": {"sliding_window": None}, "qwen3_5": SQUARE, "qwen3_5_moe": SQUARE}
+CHANGES["gpt_oss"] = {"rope_parameters": families.YARN | {"truncate": True}}
+OTHERS = [name for name in families.MODELS if name not in ("llama", "qwen2", "qwen3")]
+
+
+def folder_of(family, name, tmp_path):
+    if name == "gpt_oss":
+        return edited(family(name)[1], tmp_path / name, **CHANGES[name])
+    return family(name, **CHANGES.get(name, {}))[1]
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_llama_cpp_scores_an_export_as_mxlab_does(family, llama_cpp, tmp_path, name):
+    folder, run = folder_of(family, name, tmp_path), {"text": TEXT, "context": 64, "chunks": 8, "quiet": True}
+    whole = mxlab.export(folder, head="f16", out=tmp_path / "whole.gguf", quiet=True)
+    assert_close(decoder.logits(open_model(whole), TOKENS), decoder.logits(open_model(folder), TOKENS), 2e-3)
+    recipes = {"weights": "q4_0", "embedding": "q8_0"} | ({"layer_embedding": "q4_0"} if name == "gemma4" else {})
+    file = mxlab.export(whole, **recipes, head="q8_0", out=tmp_path / "m.gguf", quiet=True)
+    _, swept, exported = mxlab.table(mxlab.sweep(folder, **recipes, head="q8_0", against=file, **run)).itertuples()
+    assert exported.kl == pytest.approx(swept.kl, rel=2e-3)
+    assert llama_perplexity(llama_cpp, file, TEXT, context=64)[0] == pytest.approx(exported.ppl, rel=0.01)
+
+
+def test_blocks_that_span_a_delta_net_s_heads(family, tmp_path):
+    folder, name = family("qwen3_5", **SQUARE, linear_num_value_heads=8)[1], "layers.0.linear_attn.out_proj.weight"
+    plan = mxlab.plan("p", {"site": "weights", "tensors": "out_proj", "recipe": "q6_k"})
+    file = mxlab.export(folder, plan=plan, out=tmp_path / "m.gguf", quiet=True)
+    assert_close(open_model(file).load(name), open_model(folder).load(name), 0.02)
+
+
+def test_a_layer_s_experts_need_one_type(family, tmp_path):
+    plan = mxlab.plan("p", {"site": "weights", "tensors": "experts.1.*", "recipe": "mxfp4"})
+    for out, message in {"m.gguf": "need one type", "folder": "all of a layer's experts"}.items():
+        with pytest.raises(mxlab.InputError, match=message):
+            mxlab.export(family("qwen3_moe")[1], plan=plan, out=tmp_path / out)
+
+
+@pytest.mark.parametrize("name", [name for name in OTHERS if name not in ("gpt2", "gpt_oss")])
+def test_transformers_loads_a_folder(family, tmp_path, name):
+    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    folder = folder_of(family, name, tmp_path)
+    out = mxlab.export(folder, weights="mxfp4", out=tmp_path / "out", quiet=True)
+    unpack = transformers.CompressedTensorsConfig(run_compressed=False)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(out, quantization_config=unpack, dtype=torch.float32)
+    assert_close(decoder.logits(open_model(out), TOKENS), theirs.float()(torch.tensor(TOKENS)).logits.detach())
+    weight = next(own for own in open_model(out).tensors if own.endswith("up_proj.weight"))
+    np.testing.assert_array_equal(
+        open_model(out).load(weight), mxlab.fake_quantize(open_model(folder).load(weight), "mxfp4")
+    )
+
+
+def test_a_folder_keeps_a_vision_tower(tiny, tmp_path):
+    folder, tower = edited(tiny, tmp_path / "m"), {"model.visual.proj.weight": np.ones((4, 32), np.float32)}
+    safetensors_files.write_file(folder / "tower.safetensors", tower, {})
+    index = json.loads((folder / safetensors_files.INDEX).read_text())
+    index["weight_map"] |= dict.fromkeys(tower, "tower.safetensors")
+    (folder / safetensors_files.INDEX).write_text(json.dumps(index))
+    out = mxlab.export(folder, weights="mxfp4", out=tmp_path / "out", quiet=True)
+    assert safetensors_files.open_folder(out)[0]["model.visual.proj.weight"].read().sum() == 128
+    ignored = json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
+    assert ignored == ["lm_head", r"re:(.*\.)?visual\..*"]
