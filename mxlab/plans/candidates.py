@@ -1,7 +1,8 @@
 """The recipes that a search chooses among."""
 
+from mxlab.formats import trellis
 from mxlab.models.architecture import Architecture
-from mxlab.plans import llama_cpp
+from mxlab.plans import llama_cpp, stock
 from mxlab.plans.slots import slots, width_at
 from mxlab.recipes import hadamard
 
@@ -14,27 +15,29 @@ _CACHE_FORMATS = {
     ],
     "hardware": ["mxfp4:scale=mse", "nvfp4:scale=mse", "mxfp6:scale=mse", "mxint8:scale=mse"],
 }
-_GGML_TYPES = ("ggml_mxfp4", "q4_0", "iq4_nl", "q4_k", "q4_1", "q5_0", "q5_k", "q6_k")
 _WEIGHTS = {
-    "any": [
-        *(f"turboquant{bits}:scale=mse:gptq" for bits in (2, 3, 4, 5)),
-        *(f"int{bits}:rotate=row:signs:scale=mse:gptq" for bits in (6, 7, 8)),
-    ],
-    "hardware": ["mxfp4:scale=mse:gptq", "nvfp4:scale=mse:gptq", "mxfp6:scale=mse:gptq", "mxint8:scale=mse:gptq"],
-    "llama.cpp": [*(f"{name}:scale=mse:gptq" for name in _GGML_TYPES), "q8_0"],
+    "hardware": list(map(stock.best_recipe, ("mxfp4", "nvfp4", "mxfp6", "mxint8"))),
+    "llama.cpp": [stock.best_recipe(name) for name in stock.GGML if name != "f16"],
 }
 # A search leaves out default candidates further than this from its budget, in bits per value.
 REACH = 1.75
 
 
+def _rotated_weights(widths: set[int]) -> list[str]:
+    """A trellis beats Lloyd-Max levels at every size, so those stand in only where rows hold no whole runs."""
+    if any(width % trellis.RUN for width in widths):
+        coarse = [f"turboquant{bits}:scale=mse" for bits in (2, 3, 4, 5)] + ["int6:signs:scale=mse"]
+    else:
+        coarse = [f"trellis{bits}" for bits in trellis.CODEBOOKS]
+    size = "row" if all(map(hadamard.has_size, widths)) else min(width & -width for width in widths)
+    return [f"{name}:rotate={size}:guided" for name in (*coarse, "int7:signs:scale=mse", "int8:signs:scale=mse")]
+
+
 def candidates(architecture: Architecture, site: str, engine: str) -> list[str]:
     """Some may not fit a given model's widths."""
     if site == "weights":
-        widths = [width_at(architecture, slot) for slot in slots(architecture, site)]
-        if engine != "any" or all(map(hadamard.has_size, set(widths))):
-            return _WEIGHTS[engine]
-        size = min(width & -width for width in widths)
-        return [f"{recipe.replace(':rotate=row', '')}:rotate={size}" for recipe in _WEIGHTS[engine]]
+        widths = {width_at(architecture, slot) for slot in slots(architecture, site)}
+        return _WEIGHTS.get(engine) or _rotated_weights(widths)
     if engine == "llama.cpp":
         return list(llama_cpp.FAST_CACHE_TYPES)
     has_rope = any(layer.cache and layer.cache.rope for layer in architecture.layers)

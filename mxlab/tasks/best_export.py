@@ -19,7 +19,7 @@ from mxlab.plans.sizes import geometry_at
 from mxlab.plans.slots import slots
 from mxlab.results.display import figure
 from mxlab.tasks.best_types import TypeChoice
-from mxlab.tasks.destination import Destination, is_gguf
+from mxlab.tasks.destination import Destination, Exported, is_gguf
 from mxlab.tasks.experiment import Experiment
 
 FOLDERS = ("nvfp4", "mxfp4")
@@ -142,7 +142,7 @@ def _with_error(by_chunk: np.ndarray) -> str:
     return figure(by_chunk.mean()) + (f" ± {figure(error)}" if math.isfinite(error) else "")
 
 
-def run(options: ExportOptions) -> tuple[Destination, list[str]]:
+def run(options: ExportOptions) -> Exported:
     """Finished pieces wait beside `out` until it is written, so that the same command goes on after a kill."""
     export = _Export(options)
     experiment, destination = export.experiment, export.destination
@@ -152,4 +152,4 @@ def run(options: ExportOptions) -> tuple[Destination, list[str]]:
     lines = export.report(best, prepared.byte_count())
     destination.write(prepared)
     experiment.setup.store.remove()
-    return destination, lines
+    return Exported(destination.path, lines + destination.notes(best))

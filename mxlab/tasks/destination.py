@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from mxlab import files
 from mxlab.engine import memory
@@ -32,6 +33,14 @@ def _without_llama_cpp_cache(model: Model, placements: tuple[Placement, ...]) ->
 
 def is_gguf(out: str) -> bool:
     return out.lower().endswith(".gguf")
+
+
+class Exported(NamedTuple):
+    path: Path
+    report: list[str]
+
+    def __str__(self) -> str:
+        return "\n".join([f"Wrote {self.path}", *self.report])
 
 
 class Destination:
@@ -84,7 +93,12 @@ class Destination:
             # Another run may have taken the place meanwhile.
             self.claim(0)
 
-    def notes(self) -> list[str]:
+    def notes(self, configuration: Configuration) -> list[str]:
+        """Where a program runs the export otherwise than it was measured."""
+        experts = [placed.recipe.format for placed in configuration.placements if ".experts." in placed.name]
+        is_misread = any(fmt.tensor_scale or self.model.architecture.family == "gemma4" for fmt in experts)
+        if is_misread and not self.is_gguf:
+            return ["Run this folder in vLLM: transformers 5.27 misreads experts that are packed like these."]
         if self.is_gguf and gguf_architecture.moves_rope(self.model.architecture):
             return ["llama.cpp rounds the range of this model's YaRN scaling, in any file. That adds a little KL."]
         return []

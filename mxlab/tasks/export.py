@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mxlab.engine import memory
 from mxlab.errors import InputError
@@ -10,19 +10,11 @@ from mxlab.options import ExportOptions
 from mxlab.plans.rules import Plan
 from mxlab.sites import WEIGHT_SITES
 from mxlab.tasks import best_export
-from mxlab.tasks.destination import Destination
+from mxlab.tasks.destination import Destination, Exported
 from mxlab.tasks.experiment import Experiment
 
 
-class Exported(NamedTuple):
-    path: Path
-    report: list[str]
-
-    def __str__(self) -> str:
-        return "\n".join([f"Wrote {self.path}", *self.report])
-
-
-def _as_given(options: ExportOptions, recipes: dict[str, tuple[str, ...]]) -> Destination:
+def _as_given(options: ExportOptions, recipes: dict[str, tuple[str, ...]]) -> Exported:
     assert options.out
     if any(len(several) > 1 for several in (*recipes.values(), options.plan)) or (options.plan and options.weights):
         raise InputError("a file holds one configuration: give one plan, or one recipe for each site")
@@ -36,7 +28,7 @@ def _as_given(options: ExportOptions, recipes: dict[str, tuple[str, ...]]) -> De
     destination.claim(prepared.byte_count())
     experiment.quantizers.fitter.calibrate(placements)
     destination.write(prepared)
-    return destination
+    return Exported(destination.path, destination.notes(configuration))
 
 
 def run(options: ExportOptions) -> Exported:
@@ -46,8 +38,7 @@ def run(options: ExportOptions) -> Exported:
         raise InputError("export needs out, and like, size, weights or a plan")
     if sum(ways) > 1:
         raise InputError("like and size each choose every recipe; give one of them, or else your own recipes or plan")
-    destination, report = (_as_given(options, recipes), []) if ways[-1] else best_export.run(options)
-    return Exported(destination.path, report + destination.notes())
+    return _as_given(options, recipes) if ways[-1] else best_export.run(options)
 
 
 def export(model: str | os.PathLike[str] | None = None, /, **given: Any) -> Path:

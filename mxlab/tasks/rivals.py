@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from mxlab.errors import InputError
-from mxlab.plans import llama_cpp, presets
+from mxlab.plans import llama_cpp, presets, stock
 from mxlab.plans.placements import Configuration
 from mxlab.plans.slots import Slot, slots
 from mxlab.tasks.experiment import Experiment
@@ -14,7 +14,8 @@ SIZE_COLUMNS = {"kv": "kv_bits", "weights": "weight_bits"}
 # A rival may be this much larger than the plan, in bits per value, so that rounding a budget can't shut it out.
 SLACK = 0.125
 NO_ENGINE = "no stock engine"
-_GGUF_TYPES = ("ggml_mxfp4", "iq4_nl", "q4_k", "q4_1", "q5_0", "q5_k", "q5_1", "q6_k", "q8_0")
+# iq4_nl beats q4_0 at the same size.
+_GGUF_TYPES = [name for name in stock.GGML if name not in ("q4_0", "f16")]
 _ROTATED_FORMATS = ("turboquant2", "turboquant3", "turboquant4", "q4_0", "turboquant5", "q5_0", "int6", "int7", "q8_0")
 
 
@@ -31,12 +32,12 @@ def _everywhere(experiment: Experiment, sites: Iterable[str], recipe: str, sourc
 def _ladders(experiment: Experiment, budget: str) -> list[list[Rival]]:
     """What stock tools give, and the best of the known methods; each at many sizes."""
     if budget == "weights":
-        sources = {"imatrix": "llama-quantize with an imatrix", "imatrix:gptq": "mxlab export, for llama.cpp"}
+        sources = {"imatrix": "llama-quantize with an imatrix", "scale=mse:guided": "mxlab export, for llama.cpp"}
         return [
             [_everywhere(experiment, ["weights"], f"{name}:{steps}", source) for name in _GGUF_TYPES]
             for steps, source in sources.items()
         ]
-    stock = [
+    by_flag = [
         Rival(
             f"llama_cpp_{name}",
             llama_cpp.cache(experiment.architecture, name),
@@ -47,7 +48,7 @@ def _ladders(experiment: Experiment, budget: str) -> list[list[Rival]]:
     kept = [
         _everywhere(experiment, "kv", f"{name}:rotate=head:sink=1:recent=4", NO_ENGINE) for name in _ROTATED_FORMATS
     ]
-    return [stock, kept]
+    return [by_flag, kept]
 
 
 def _configuration(experiment: Experiment, rival: Rival) -> Configuration:

@@ -29,14 +29,18 @@ def folder_of(family, name, tmp_path):
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_llama_cpp_scores_an_export_as_mxlab_does(family, llama_cpp, tmp_path, name):
-    folder, run = folder_of(family, name, tmp_path), {"text": TEXT, "context": 64, "chunks": 8, "quiet": True}
+    folder, run = folder_of(family, name, tmp_path), {"text": TEXT, "context": 64, "chunks": 64, "quiet": True}
     whole = mxlab.export(folder, head="f16", out=tmp_path / "whole.gguf", quiet=True)
     assert_close(decoder.logits(open_model(whole), TOKENS), decoder.logits(open_model(folder), TOKENS), 2e-3)
     recipes = {"weights": "q4_0", "embedding": "q8_0"} | ({"layer_embedding": "q4_0"} if name == "gemma4" else {})
     file = mxlab.export(whole, **recipes, head="q8_0", out=tmp_path / "m.gguf", quiet=True)
-    _, swept, exported = mxlab.table(mxlab.sweep(folder, **recipes, head="q8_0", against=file, **run)).itertuples()
+    baseline, swept, exported = mxlab.table(
+        mxlab.sweep(folder, **recipes, head="q8_0", against=file, **run)
+    ).itertuples()
     assert exported.kl == pytest.approx(swept.kl, rel=2e-3)
-    assert llama_perplexity(llama_cpp, file, TEXT, context=64)[0] == pytest.approx(exported.ppl, rel=0.01)
+    # llama.cpp also rounds the inputs of quantized weights, and a random model's choice of experts then moves.
+    for own, row, tolerance in ((whole, baseline, 0.002), (file, exported, 0.01)):
+        assert llama_perplexity(llama_cpp, own, TEXT, context=64, chunks=64)[0] == pytest.approx(row.ppl, rel=tolerance)
 
 
 def test_blocks_that_span_a_delta_net_s_heads(family, tmp_path):
@@ -53,7 +57,7 @@ def test_a_layer_s_experts_need_one_type(family, tmp_path):
             mxlab.export(family("qwen3_moe")[1], plan=plan, out=tmp_path / out)
 
 
-@pytest.mark.parametrize("name", [name for name in OTHERS if name not in ("gpt2", "gpt_oss")])
+@pytest.mark.parametrize("name", [name for name in OTHERS if name not in ("gpt2", "gpt_oss", "gemma4_moe")])
 def test_transformers_loads_a_folder(family, tmp_path, name):
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
     folder = folder_of(family, name, tmp_path)
@@ -65,6 +69,15 @@ def test_transformers_loads_a_folder(family, tmp_path, name):
     np.testing.assert_array_equal(
         open_model(out).load(weight), mxlab.fake_quantize(open_model(folder).load(weight), "mxfp4")
     )
+
+
+@pytest.mark.parametrize(("name", "recipe"), [("gemma4_moe", "mxfp4"), ("qwen3_moe", "nvfp4")])
+def test_experts_that_only_vllm_reads(family, tmp_path, capsys, name, recipe):
+    folder, weight = family(name)[1], "layers.1.mlp.experts.3.down_proj.weight"
+    out = mxlab.export(folder, weights=recipe, out=tmp_path / "out")
+    assert "transformers 5.27 misreads" in capsys.readouterr().out
+    expected = mxlab.fake_quantize(open_model(folder).load(weight), recipe)
+    np.testing.assert_allclose(open_model(out).load(weight), expected, rtol=3e-7)
 
 
 def test_a_folder_keeps_a_vision_tower(tiny, tmp_path):
