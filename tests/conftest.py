@@ -101,6 +101,13 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def square(tmp_path_factory):
+    """The same with linear layers of one shape, so that each slow encoder compiles once."""
+    shapes = {"intermediate_size": 128, "num_attention_heads": 2}
+    return synthetic.write_checkpoint(tmp_path_factory.mktemp("models") / "square", **shapes)
+
+
+@pytest.fixture(scope="session")
 def llama_cpp_source(request):
     if not request.config.getoption("--llama-cpp-source"):
         pytest.skip("needs llama.cpp's converter; pass --llama-cpp-source=DIR")

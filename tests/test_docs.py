@@ -28,10 +28,10 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
-def test_examples(page, tiny, tmp_path, monkeypatch):
+def test_examples(page, square, tmp_path, monkeypatch):
     locate, names = source.locate, {"__name__": "__main__"}
     monkeypatch.setattr(
-        source, "locate", lambda name, check: tiny if name.startswith("HuggingFaceTB/") else locate(name, check)
+        source, "locate", lambda name, check: square if name.startswith("HuggingFaceTB/") else locate(name, check)
     )
     monkeypatch.setattr("mxlab.plots.gallery._drawers", lambda _: {})
     monkeypatch.chdir(tmp_path)
@@ -41,7 +41,7 @@ def test_examples(page, tiny, tmp_path, monkeypatch):
         elif language == "python":
             for library in re.findall(r"^(?:import|from) (transformers|distributed|optax)", code, re.MULTILINE):
                 pytest.importorskip(library)
-            exec(code.replace("HuggingFaceTB/SmolLM2-135M", str(tiny)), names)
+            exec(code.replace("HuggingFaceTB/SmolLM2-135M", str(square)), names)
         else:
             for line in re.findall(r"^mxlab (.*)", code, re.MULTILINE):
                 done = CliRunner().invoke(cli.app, shlex.split(line, comments=True), catch_exceptions=False)

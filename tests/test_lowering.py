@@ -32,7 +32,7 @@ def test_formats_lower_without_the_casts_that_compilers_drop():
         assert not any(kind in text for kind in ("xbf16>", "xf16>", "xf8E", "xf4E", "xf64>")), name
 
 
-def test_every_jitted_function_lowers_at_full_precision(family, tiny, tmp_path, monkeypatch):
+def test_every_jitted_function_lowers_at_full_precision(family, tiny, square, tmp_path, monkeypatch):
     calls, names = {}, set()
 
     def recording(name, function):
@@ -59,6 +59,7 @@ def test_every_jitted_function_lowers_at_full_precision(family, tiny, tmp_path, 
         **SMALL,
     )
     mxlab.sweep(tiny, against=mxlab.export(tiny, weights="nvfp4", out=tmp_path / "nvfp4", quiet=True), **SMALL)
+    mxlab.export(square, like="q4_0", calibration="generated", out=tmp_path / "best.gguf", **SMALL)
     mxlab.compare(gaussian(4, 64), "nvfp4")
     for name in ("gpt_oss", "qwen3_5"):
         mxlab.sweep(family(name)[1], k="q8_0", **SMALL)

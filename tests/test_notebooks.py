@@ -11,7 +11,7 @@ ON_THE_CAPTURE = ("02", "10")
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_it_runs_and_is_stored_without_outputs(path, tiny, tmp_path):
+def test_it_runs_and_is_stored_without_outputs(path, square, tmp_path):
     notebook = nbformat.read(path, 4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert not any(cell.outputs or cell.execution_count for cell in code)
@@ -19,7 +19,7 @@ def test_it_runs_and_is_stored_without_outputs(path, tiny, tmp_path):
     if not path.name.startswith(ON_THE_CAPTURE):
         code[
             0
-        ].source += f"\nMODEL, RUN = {str(tiny)!r}, dict(chunks=2, context=64)\nSEARCH = dict(calibration_chunks=1)"
+        ].source += f"\nMODEL, RUN = {str(square)!r}, dict(chunks=2, context=64)\nSEARCH = dict(calibration_chunks=1)"
     code[0].source += "\nFORMATS, STEPS = ['mxfp4', 'q4_0'], 2"
     nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     shown = {kind for cell in code for output in cell.outputs for kind in output.get("data", ())}

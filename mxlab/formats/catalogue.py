@@ -24,6 +24,7 @@ from mxlab.formats.grids import (
     Minifloat,
     symmetric_integers,
 )
+from mxlab.formats.schemes import ggml_weights
 from mxlab.formats.schemes.ggml import Affine, Nonlinear, Symmetric
 from mxlab.formats.schemes.nested import HiFloat, KQuant, MacroBlock, Microexponents
 from mxlab.formats.schemes.outliers import PreciseMaximum, ScalePerSign
@@ -70,13 +71,16 @@ def _offset(low: int, high: int) -> Integers:
     return Integers(low, high, coding="offset")
 
 
-def _legacy(low: int, high: int, struct: Struct) -> Format:
+def _legacy(low: int, high: int, struct: Struct) -> Entry:
     rule, scheme = ("absmax", Symmetric()) if low else ("minmax", Affine())
-    return _in_ggml(Format(_offset(low, high), 32, F16, rule, scheme, "up"), struct)
+    fmt = _in_ggml(Format(_offset(low, high), 32, F16, rule, scheme, "up"), struct)
+    weighed = replace(fmt, scheme=ggml_weights.Symmetric() if low else ggml_weights.Affine())
+    return Entry(fmt, _GGML, _GGML_C, {"ggml": weighed})
 
 
-def _k_quant(element: Grid, part: int, multiples: Integers, struct: Struct) -> Format:
-    return _in_ggml(Format(element, 256, F16, "mse", KQuant(part, multiples)), struct)
+def _k_quant(element: Grid, part: int, multiples: Integers, struct: Struct) -> Entry:
+    fmt = _in_ggml(Format(element, 256, F16, "mse", KQuant(part, multiples)), struct)
+    return Entry(fmt, _GGML, _K_CHECK, {"ggml": replace(fmt, scheme=ggml_weights.WeighedKQuant(part, multiples))})
 
 
 def _mirrored(*magnitudes: float) -> Codebook:
@@ -153,22 +157,22 @@ _ENTRIES: dict[str, Entry] = {
     "rocmfp3": Entry(_rocm("Q3_0_ROCMFPX", _mirrored(0, 1, 2, 4), 16, "inward"), _ROCM, _ROCM_C),
     "rocmfp6": Entry(_rocm("Q6_0_ROCMFPX", Integers(-32, 31, coding="magnitude"), 16, "away"), _ROCM, _ROCM_C),
     "rocmfp8": Entry(_rocm("Q8_0_ROCMFPX", symmetric_integers(8), 32, "away", "absmax"), _ROCM, _ROCM_C),
-    "q4_0": Entry(_legacy(-8, 7, structs.Q4_0), _GGML, _GGML_C),
-    "q4_1": Entry(_legacy(0, 15, structs.Q4_1), _GGML, _GGML_C),
-    "q5_0": Entry(_legacy(-16, 15, structs.Q5_0), _GGML, _GGML_C),
-    "q5_1": Entry(_legacy(0, 31, structs.Q5_1), _GGML, _GGML_C),
+    "q4_0": _legacy(-8, 7, structs.Q4_0),
+    "q4_1": _legacy(0, 15, structs.Q4_1),
+    "q5_0": _legacy(-16, 15, structs.Q5_0),
+    "q5_1": _legacy(0, 31, structs.Q5_1),
     "q8_0": Entry(_Q8_0, _GGML, _GGML_C, {"x86": replace(_Q8_0, scheme=Symmetric(direct=True), ties="even")}),
     "iq4_nl": Entry(_IQ4_NL, _GGML, _GGML_C, {"cache": _IQ4_NL, "search": replace(_IQ4_NL, scale="search")}, "search"),
     "ggml_mxfp4": Entry(_in_ggml(replace(_mx(_GGML_E2M1), ties="inward"), structs.MXFP4), _GGML, _GGML_C),
     "ggml_nvfp4": Entry(
         _in_ggml(Format(_GGML_E2M1, 16, E4M3, "absmax", Scaled(GgmlNvfp4()), "inward"), structs.NVFP4), _GGML, _GGML_C
     ),
-    "q2_k": Entry(_k_quant(_offset(0, 3), 16, _offset(0, 15), structs.Q2_K), _GGML, _K_CHECK),
-    "q3_k": Entry(_k_quant(_offset(-4, 3), 16, _offset(-32, 31), structs.Q3_K), _GGML, _K_CHECK),
-    "iq4_xs": Entry(_k_quant(_IQ4_LEVELS, 32, _offset(-32, 31), structs.IQ4_XS), _GGML, _K_CHECK),
-    "q4_k": Entry(_k_quant(_offset(0, 15), 32, _offset(0, 63), structs.Q4_K), _GGML, _K_CHECK),
-    "q5_k": Entry(_k_quant(_offset(0, 31), 32, _offset(0, 63), structs.Q5_K), _GGML, _K_CHECK),
-    "q6_k": Entry(_k_quant(_offset(-32, 31), 16, Integers(-128, 127), structs.Q6_K), _GGML, _K_CHECK),
+    "q2_k": _k_quant(_offset(0, 3), 16, _offset(0, 15), structs.Q2_K),
+    "q3_k": _k_quant(_offset(-4, 3), 16, _offset(-32, 31), structs.Q3_K),
+    "iq4_xs": _k_quant(_IQ4_LEVELS, 32, _offset(-32, 31), structs.IQ4_XS),
+    "q4_k": _k_quant(_offset(0, 15), 32, _offset(0, 63), structs.Q4_K),
+    "q5_k": _k_quant(_offset(0, 31), 32, _offset(0, 63), structs.Q5_K),
+    "q6_k": _k_quant(_offset(-32, 31), 16, Integers(-128, 127), structs.Q6_K),
     "mxint4": Entry(_mx(symmetric_integers(4, 2.0**-2), "rceil"), "arXiv 2510.25602", _PUBLISHED),
     "mxint6": Entry(_mx(symmetric_integers(6, 2.0**-4), "rceil"), "arXiv 2510.25602", _PUBLISHED),
     "nvint4": Entry(_two_level(symmetric_integers(4), scale_type=E4M3), "arXiv 2510.25602", _PUBLISHED),

@@ -17,7 +17,7 @@ _CACHE_FORMATS = {
 }
 _WEIGHTS = {
     "hardware": list(map(stock.best_recipe, ("mxfp4", "nvfp4", "mxfp6", "mxint8"))),
-    "llama.cpp": [stock.best_recipe(name) for name in stock.GGML if name != "f16"],
+    "llama.cpp": list(map(stock.best_recipe, stock.WORTH_MEASURING)),
 }
 # A search leaves out default candidates further than this from its budget, in bits per value.
 REACH = 1.75

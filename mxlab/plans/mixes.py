@@ -34,6 +34,10 @@ def fallen_back(name: str, width: int) -> str:
     return next(own for own in (name, _FALLBACKS.get(name, name), "f16") if fits(own, width))
 
 
+def as_ggml_weighs(name: str) -> str:
+    return f"{name}:variant=ggml" if "ggml" in CATALOGUE[name].variants else name
+
+
 def _gets_more_bits(index: int, count: int) -> bool:
     return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
 
@@ -92,9 +96,11 @@ def recipes(mix: str, architecture: Architecture) -> dict[Slot, str]:
     values, chosen = [slot for slot in linears if slot.name.endswith(VALUE_WEIGHTS)], {}
     for slot in linears:
         name = fallen_back(_linear(mix, architecture, slot, values), width_at(architecture, slot))
-        chosen[slot] = name if name in _UNWEIGHTED else f"{name}:imatrix"
+        chosen[slot] = name if name in _UNWEIGHTED else f"{as_ggml_weighs(name)}:imatrix"
     head = "q6_k" if usual != "q8_0" and fits(usual, architecture.width) else "q8_0"
     embedding = head if architecture.tied else usual
     for site, name in {"embedding": embedding, "layer_embedding": embedding, "head": head}.items():
-        chosen |= {slot: fallen_back(name, width_at(architecture, slot)) for slot in slots(architecture, site)}
+        chosen |= {
+            slot: as_ggml_weighs(fallen_back(name, width_at(architecture, slot))) for slot in slots(architecture, site)
+        }
     return chosen

@@ -26,6 +26,8 @@ GGML = {
     "q8_0": Times(70, 95),
     "f16": Times(90, 436),
 }
+# iq4_nl beats q4_0 at the same size.
+WORTH_MEASURING = [name for name in GGML if name not in ("q4_0", "f16")]
 ROCM = ("rocmfp4_fast", "rocmfp4", "rocmfp6", "rocmfp8", "f16")
 # How much longer than the plain mix a choice of types may take.
 SLOWEST = 1.1

@@ -120,7 +120,7 @@ class _Export:
     def report(self, best: Configuration, byte_count: int) -> list[str]:
         experiment, architecture, name = self.experiment, self.experiment.architecture, self.plain.name
         plain = self.destination.stored(name, experiment.placements(self.plain))
-        ours, theirs = (piece["kl"].mean(1) for piece in experiment.measurer.measure([best, plain], experiment.chunks))
+        ours, theirs = (piece["kl"] for piece in experiment.measurer.measure([best, plain], experiment.chunks))
         values = Counter[str]()
         for placed in best.placements:
             if not (placed.site == "head" and architecture.tied):
@@ -137,9 +137,9 @@ class _Export:
         ]
 
 
-def _with_error(by_chunk: np.ndarray) -> str:
-    error = intervals.standard_error(by_chunk)
-    return figure(by_chunk.mean()) + (f" ± {figure(error)}" if math.isfinite(error) else "")
+def _with_error(kl: np.ndarray) -> str:
+    error = intervals.error_of_mean(kl)
+    return figure(kl.mean()) + (f" ± {figure(error)}" if math.isfinite(error) else "")
 
 
 def run(options: ExportOptions) -> Exported:

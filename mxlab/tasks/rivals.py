@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from mxlab.errors import InputError
-from mxlab.plans import llama_cpp, presets, stock
+from mxlab.plans import llama_cpp, mixes, presets, stock
 from mxlab.plans.placements import Configuration
 from mxlab.plans.slots import Slot, slots
 from mxlab.tasks.experiment import Experiment
@@ -14,8 +14,6 @@ SIZE_COLUMNS = {"kv": "kv_bits", "weights": "weight_bits"}
 # A rival may be this much larger than the plan, in bits per value, so that rounding a budget can't shut it out.
 SLACK = 0.125
 NO_ENGINE = "no stock engine"
-# iq4_nl beats q4_0 at the same size.
-_GGUF_TYPES = [name for name in stock.GGML if name not in ("q4_0", "f16")]
 _ROTATED_FORMATS = ("turboquant2", "turboquant3", "turboquant4", "q4_0", "turboquant5", "q5_0", "int6", "int7", "q8_0")
 
 
@@ -32,10 +30,15 @@ def _everywhere(experiment: Experiment, sites: Iterable[str], recipe: str, sourc
 def _ladders(experiment: Experiment, budget: str) -> list[list[Rival]]:
     """What stock tools give, and the best of the known methods; each at many sizes."""
     if budget == "weights":
-        sources = {"imatrix": "llama-quantize with an imatrix", "scale=mse:guided": "mxlab export, for llama.cpp"}
+        sources = {
+            "llama-quantize with an imatrix": [
+                f"{mixes.as_ggml_weighs(name)}:imatrix" for name in stock.WORTH_MEASURING
+            ],
+            "mxlab export, for llama.cpp": list(map(stock.best_recipe, stock.WORTH_MEASURING)),
+        }
         return [
-            [_everywhere(experiment, ["weights"], f"{name}:{steps}", source) for name in _GGUF_TYPES]
-            for steps, source in sources.items()
+            [_everywhere(experiment, ["weights"], recipe, source) for recipe in recipes]
+            for source, recipes in sources.items()
         ]
     by_flag = [
         Rival(

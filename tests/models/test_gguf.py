@@ -64,7 +64,7 @@ def test_llama_quantize_files_score_as_in_llama_cpp(wide, llama_cpp, tmp_path, k
         llama_perplexity(llama_cpp, tmp_path / "q.gguf", TEXT, context=128, chunks=16)[0], rel=0.005
     )
     assert row["kl"] > 0
-    assert row["file_bytes"] == pytest.approx((tmp_path / "q.gguf").stat().st_size, rel=0.03)
+    assert row["file_bytes"] == (tmp_path / "q.gguf").stat().st_size
 
 
 def test_split_files(wide, llama_cpp, tmp_path):

@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 import mxlab
 from mxlab import cli
 from mxlab.engine import factors
-from mxlab.models import synthetic
 from mxlab.models.model import open_model
 from mxlab.options import ExportOptions
 from mxlab.recipes import two_sided
@@ -18,13 +17,6 @@ from tests.helpers import run
 
 TEXT = mxlab.bundled("data/calibration.txt")
 RUN = {"calibration": TEXT, "calibration_chunks": 4, "context": 128, "chunks": 4, "quiet": True}
-
-
-@pytest.fixture(scope="module")
-def square(tmp_path_factory):
-    """All linear layers have one shape, so that each type compiles once."""
-    shapes = {"intermediate_size": 128, "num_key_value_heads": 4, "head_dim": 32}
-    return synthetic.write_checkpoint(tmp_path_factory.mktemp("models") / "square", **shapes)
 
 
 @pytest.fixture(scope="module")

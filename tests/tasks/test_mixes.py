@@ -1,5 +1,9 @@
 """The presets of llama-quantize's mixes, against that program."""
 
+import ctypes
+
+import gguf
+import numpy as np
 import pytest
 
 import mxlab
@@ -8,7 +12,7 @@ from mxlab.exports import gguf_tensors
 from mxlab.models import synthetic
 from mxlab.plans import mixes
 from mxlab.plans.slots import tensor_name
-from tests.helpers import experiment_of, run
+from tests.helpers import experiment_of, gaussian, run, weight_like
 
 WIDE = {"hidden_size": 256, "num_attention_heads": 8}
 MODELS = {
@@ -43,3 +47,17 @@ def test_types_and_sizes_are_llama_quantize_s(name, family, llama_cpp, tmp_path)
         # The sizes count this one at 16 bits, and transformers saved it at 32.
         extra = sum(2 * own.size for stored, own in experiment.model.tensors.items() if "model_projection" in stored)
         assert experiment.sizes.of(configuration)["file_bytes"] + extra == pytest.approx(file.stat().st_size, abs=1500)
+
+
+@pytest.mark.parametrize(("name", "has_imatrix"), [("q6_k", False), ("q4_k", False), ("q4_k", True), ("q4_0", True)])
+def test_a_preset_keeps_large_and_small_values_as_well_as_ggml_does(llama_cpp, name, has_imatrix):
+    x, kind = weight_like(256, 512), gguf.GGMLQuantizationType[name.upper()]
+    x /= x.std(1, keepdims=True)
+    imatrix = np.exp(gaussian(512) / 2) if has_imatrix else None
+    data = np.zeros((len(x), 512 // gguf.GGML_QUANT_SIZES[kind][0] * gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    encoder = ctypes.CDLL(str(llama_cpp / "lib/libggml-base.so")).ggml_quantize_chunk
+    encoder.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3, ctypes.c_void_p]
+    encoder(kind, x.ctypes.data, data.ctypes.data, 0, *x.shape, imatrix.ctypes.data if has_imatrix else None)
+    ours, theirs = mxlab.fake_quantize(x, mixes.as_ggml_weighs(name), imatrix=imatrix), gguf.dequantize(data, kind)
+    for part in (np.abs(x) > 3, np.abs(x) <= 3):
+        assert np.square(ours - x)[part].mean() < 1.15 * np.square(theirs - x)[part].mean()

@@ -18,6 +18,11 @@ from tests.helpers import SMALL
 RUN = SMALL | {"chunks": 8, "calibration_chunks": 6}
 
 
+@pytest.fixture(scope="module")
+def tiny(square):
+    return square
+
+
 def test_the_knapsack_against_every_combination():
     random = np.random.default_rng(0)
     sizes = random.integers(1, 9, 6)
@@ -51,7 +56,8 @@ def test_the_plan_fits_and_beats_the_baselines(found):
     rows = mxlab.table(results)
     assert 4.2 < rows["kv_bits"].iloc[-1] <= 4.55 and 4.2 < rows["weight_bits"].iloc[-1] <= 4.55
     assert rows["kl"].iloc[-1] < 0.7 * rows["kl"].iloc[1:-1].min()
-    assert {"iq4_nl:imatrix", "iq4_nl:imatrix:gptq"} < set(rows["weights"])
+    assert {"iq4_nl:imatrix", "iq4_nl:scale=mse:guided"} < set(rows["weights"])
+    assert "trellis4" in results.attrs["plan_rules"]
     assert "No stock engine runs this plan" in results.attrs["needs"]
     assert "calibrated matrix" in results.attrs["needs"]
     assert (out / "plots" / "bit_allocation.png").exists()

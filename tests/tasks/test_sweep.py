@@ -49,8 +49,9 @@ def test_sizes_count_padding_kept_tokens_tables_and_a_tied_tensor_once(tmp_path)
     _, apart, tied = mxlab.table(mxlab.sweep(folder, **lists, **SMALL)).itertuples()
     assert (tied.k_bits, tied.v_bits) == (3 * 136 / 80, (48 * 9 + 16 * 16 + 16) / 64)
     assert tied.table_bytes == 2 * 2 * 80 * 2
-    others = 2 * (128 * (2 * 320 + 2 * 160 + 3 * 256) + 2 * 128) + 128
-    assert (tied.file_bytes, apart.file_bytes - tied.file_bytes) == (2 * others + 512 * 128 * 8.5 / 8, 512 * 128 * 2)
+    file = mxlab.export(folder, embedding="q8_0", out=tmp_path / "m.gguf", quiet=True)
+    assert tied.file_bytes == pytest.approx(file.stat().st_size, abs=1000)
+    assert apart.file_bytes - tied.file_bytes == 512 * 128 * 2
 
 
 def test_shared_and_sliding_caches_count_what_they_hold(family):

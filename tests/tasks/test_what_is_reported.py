@@ -38,8 +38,7 @@ def test_a_quantized_model_is_named_and_sized_as_it_is(tiny, tmp_path):
     file = mxlab.export(tiny, weights="q4_0", embedding="q8_0", out=tmp_path / "m.gguf", quiet=True)
     results = mxlab.sweep(file, kv="q8_0", weights="none,q4_0", **SMALL)
     assert list(mxlab.table(results)["weight_bits"]) == [4.5] * 3
-    stored = 2 * 128 * (2 * 256 + 2 * 128 + 3 * 256) * 4.5 / 8 + 512 * 128 * 8.5 / 8 + 5 * 128 * 4
-    assert list(mxlab.table(results)["file_bytes"]) == [stored] * 3
+    assert list(mxlab.table(results)["file_bytes"]) == [file.stat().st_size] * 3
     assert (results["bits_by_layer"].sel(configuration="baseline", site="weights") == 4.5).all()
     for shown in (
         str(mxlab.summary(results)),

@@ -35,6 +35,13 @@ def exponent_code(peak: Array, grid: Grid, rises_at: float) -> Array:
     return jnp.where(magnitude == 0, 0, jnp.clip(((magnitude + carry) >> 23) - grid.top_exponent, 0, 254))
 
 
+def by_size_in_row(rows: Array, importance: Array) -> Array:
+    """ggml's and ROCmFPX's weights under an imatrix."""
+    mean_square = exact.divide(exact.ordered_sum(rows * rows), rows.shape[-1])
+    weights = importance * jnp.sqrt(mean_square + exact.settle(rows * rows))
+    return jnp.where(jnp.isfinite(weights), weights, importance)
+
+
 @dataclass(frozen=True)
 class Scaled(Scheme):
     """y = level · scale.
@@ -81,11 +88,7 @@ class Scaled(Scheme):
         return self.arithmetic.tensor_scale(tensor_peak, self.tensor_span(fmt))
 
     def weigh(self, rows: Array, importance: Array) -> Array:
-        if not self.row_weights:
-            return importance
-        mean_square = exact.divide(exact.ordered_sum(rows * rows), rows.shape[-1])
-        weights = importance * jnp.sqrt(mean_square + exact.settle(rows * rows))
-        return jnp.where(jnp.isfinite(weights), weights, importance)
+        return by_size_in_row(rows, importance) if self.row_weights else importance
 
     def fit(self, fmt: Format, blocks: Blocks) -> Fields:
         candidates = []
