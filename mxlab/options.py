@@ -210,6 +210,12 @@ class OptimizeOptions(RunOptions):
 @dataclass(frozen=True)
 class ExportOptions(RunOptions):
     out: str | None = option("text", None, "A .gguf file, or a folder for compressed-tensors.")
+    calibration: str | None = option(
+        "path",
+        None,
+        "Text to calibrate on, wikitext2, or generated for the model's own. By default, "
+        "generated under --like and --size, and otherwise a bundled text.",
+    )
     like: str | None = option(
         "text", None, "The best file no larger than this mix, such as q4_k_m; or nvfp4 or mxfp4 for a folder."
     )

@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
-from mxlab import intervals
+from mxlab import intervals, text
 from mxlab.engine import curvature, memory
 from mxlab.engine.store import Store
 from mxlab.errors import InputError, unknown
@@ -128,12 +129,13 @@ class _Export:
         shares = ", ".join(f"{own} {count / values.total():.0%}" for own, count in values.most_common())
         rival = f"llama-quantize's {name.upper()} with an imatrix" if name in mixes.USUAL else f"Plain {name}"
         known = experiment.provenance()
+        source = "written by the model" if known["calibration"] == text.GENERATED else f"of {known['calibration']}"
         return [
             f"  This export: KL {_with_error(ours)} in {byte_count:,} bytes",
             f"  {rival}: KL {_with_error(theirs)} in {self.plain_bytes:,} bytes",
             f"Types by share of the weights: {shares}.",
             f"KL is from the {known['baseline']} model, on {experiment.chunks.size:,} tokens of {known['text']}.",
-            f"Calibration took {experiment.calibration_chunks.size:,} other tokens: {known['calibration']}.",
+            f"Calibration took {experiment.calibration_chunks.size:,} other tokens, {source}.",
         ]
 
 
@@ -144,7 +146,7 @@ def _with_error(kl: np.ndarray) -> str:
 
 def run(options: ExportOptions) -> Exported:
     """Finished pieces wait beside `out` until it is written, so that the same command goes on after a kill."""
-    export = _Export(options)
+    export = _Export(replace(options, calibration=options.calibration or text.GENERATED))
     experiment, destination = export.experiment, export.destination
     best = destination.stored("best", experiment.placements(export.best_plan()))
     prepared = destination.prepared(best)

@@ -75,7 +75,7 @@ def test_a_killed_run_goes_on_to_the_same_file(square, best, tmp_path, monkeypat
 
 def test_a_size_from_a_gguf_source_on_its_own_text(square, tmp_path):
     source = mxlab.export(square, weights="bf16", out=tmp_path / "s.gguf", quiet=True)
-    options = RUN | {"calibration": "generated", "calibration_chunks": 1}
+    options = RUN | {"calibration": None, "calibration_chunks": 1}
     assert (
         0.97 * 180_000
         < mxlab.export(source, size="180kB", out=tmp_path / "m.gguf", **options).stat().st_size
