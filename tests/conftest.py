@@ -6,7 +6,9 @@ import jax
 import pytest
 from hypothesis import settings
 
+from mxlab.formats.catalogue import CATALOGUE
 from mxlab.models import synthetic
+from tests.helpers import one_format_of_each_kind
 from tests.models import families
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -19,12 +21,19 @@ def pytest_addoption(parser):
     parser.addoption("--llama-cpp-source", help="llama.cpp's source tree, with its converter and vocabularies")
     parser.addoption("--real", action="store_true", help="run the tests that download pretrained models")
     parser.addoption("--all-figures", action="store_true", help="with --real, reproduce every reference figure")
+    parser.addoption("--slow", action="store_true", help="run the slow modules too")
+    parser.addoption("--exhaustive", action="store_true", help="run every case, and not only one of each kind")
     parser.addoption("--no-skips", action="store_true", help="fail any test that would be skipped")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all-figures"):
-        items[:] = [item for item in items if not item.get_closest_marker("all_figures")]
+    left_out = [mark for mark in ("all_figures", "slow", "exhaustive") if not config.getoption(mark)]
+    items[:] = [item for item in items if not any(map(item.get_closest_marker, left_out))]
+
+
+@pytest.fixture
+def format_names(request):
+    return list(CATALOGUE) if request.config.getoption("exhaustive") else one_format_of_each_kind()
 
 
 def pytest_runtest_setup(item):

@@ -8,13 +8,28 @@ from pathlib import Path
 import gguf
 import ml_dtypes
 import numpy as np
+import pytest
 
 from mxlab.checkpoints import gguf_files
 from mxlab.exports import gguf_keys
+from mxlab.formats.catalogue import CATALOGUE
 from mxlab.options import RunOptions
 from mxlab.tasks.experiment import Experiment
 
 SMALL = {"context": 64, "chunks": 2, "calibration_chunks": 2, "quiet": True}
+
+
+def cases(values, usual):
+    """For `parametrize`. Those that aren't `usual` run only under --exhaustive, as each takes seconds to compile."""
+    return [pytest.param(value, marks=() if value in usual else pytest.mark.exhaustive) for value in values]
+
+
+def one_format_of_each_kind():
+    formats = {name: entry.format for name, entry in reversed(CATALOGUE.items())}
+    kinds = {
+        (type(fmt.scheme), type(fmt.element), type(fmt.block), fmt.tensor_scale): name for name, fmt in formats.items()
+    }
+    return sorted(kinds.values())
 
 
 def assert_same_bits(actual, expected):

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import mxlab
 from mxlab import cli
 from mxlab.checkpoints import source
+from mxlab.options import RunOptions
 from mxlab.recipes.roundings import ROUNDINGS
 from mxlab.recipes.steps import STEPS
 from mxlab.recipes.steps.matrices import BalanceByMatrix
@@ -27,11 +28,18 @@ def examples(page):
     return re.findall(r"```(python|sh|toml)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
-def test_examples(page, square, tmp_path, monkeypatch):
+def test_examples(page, tiny, square, tmp_path, monkeypatch):
     locate, names = source.locate, {"__name__": "__main__"}
+    model, parse = square if page.stem == "README" else tiny, RunOptions.parse.__func__
     monkeypatch.setattr(
-        source, "locate", lambda name, check: square if name.startswith("HuggingFaceTB/") else locate(name, check)
+        RunOptions,
+        "parse",
+        classmethod(lambda cls, given: parse(cls, SMALL | {name: x for name, x in given.items() if x is not None})),
+    )
+    monkeypatch.setattr(
+        source, "locate", lambda name, check: model if name.startswith("HuggingFaceTB/") else locate(name, check)
     )
     monkeypatch.setattr("mxlab.plots.gallery._drawers", lambda _: {})
     monkeypatch.chdir(tmp_path)
@@ -41,7 +49,7 @@ def test_examples(page, square, tmp_path, monkeypatch):
         elif language == "python":
             for library in re.findall(r"^(?:import|from) (transformers|distributed|optax)", code, re.MULTILINE):
                 pytest.importorskip(library)
-            exec(code.replace("HuggingFaceTB/SmolLM2-135M", str(square)), names)
+            exec(code.replace("HuggingFaceTB/SmolLM2-135M", str(model)), names)
         else:
             for line in re.findall(r"^mxlab (.*)", code, re.MULTILINE):
                 done = CliRunner().invoke(cli.app, shlex.split(line, comments=True), catch_exceptions=False)

@@ -9,8 +9,9 @@ import pytest
 import mxlab
 from mxlab import intervals
 from mxlab.results import display
-from tests.helpers import SMALL, run
+from tests.helpers import SMALL, cases, run
 
+pytestmark = pytest.mark.slow
 TEXT = mxlab.bundled("data/evaluation.txt")
 
 
@@ -41,8 +42,9 @@ def test_an_error_is_never_shown_as_zero():
     assert display._with_error(0.01432, 0.00002, 3) == "0.01432 ± 0.00002"
 
 
-@pytest.mark.parametrize(("context", "chunks"), [(16, 1), (16, 4), (64, 4)])
-def test_coverage_on_a_model(tiny, tmp_path, context, chunks):
+@pytest.mark.parametrize("size", cases([(16, 1), (16, 4), (64, 4)], [(16, 4)]), ids=str)
+def test_coverage_on_a_model(tiny, tmp_path, size):
+    context, chunks = size
     # An error speaks of more text of the same kind, and the bundled text changes its kind as it goes.
     lines = np.random.default_rng(0).permutation(textwrap.wrap(TEXT.read_text("utf-8"), context))
     (tmp_path / "whole.txt").write_text(text := " ".join(lines), "utf-8")

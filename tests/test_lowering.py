@@ -7,7 +7,6 @@ import jax
 import pytest
 
 import mxlab
-from mxlab.formats.catalogue import CATALOGUE
 from tests.helpers import SMALL, gaussian
 
 PLATFORMS = ("cuda", "tpu")
@@ -25,8 +24,8 @@ def lowered(function, *arguments, **options):
     return jax.export.export(function, platforms=PLATFORMS)(*arguments, **options).mlir_module()
 
 
-def test_formats_lower_without_the_casts_that_compilers_drop():
-    for name in CATALOGUE:
+def test_formats_lower_without_the_casts_that_compilers_drop(format_names):
+    for name in format_names:
         both = jax.jit(lambda x, name=name: (mxlab.fake_quantize(x, name), mxlab.dequantize(mxlab.quantize(x, name))))
         text = lowered(both, gaussian(4, 256))
         assert not any(kind in text for kind in ("xbf16>", "xf16>", "xf8E", "xf4E", "xf64>")), name

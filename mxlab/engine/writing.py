@@ -12,6 +12,7 @@ from jax import Array
 
 from mxlab.bundle import bundled
 from mxlab.engine.setup import Setup, free_bytes
+from mxlab.errors import InputError
 from mxlab.models import chat, special_tokens
 from mxlab.models.decoding import Decoding, sequence_bytes
 from mxlab.models.model import Model
@@ -28,7 +29,10 @@ def prompts(model: Model, bos: int | None) -> list[list[int]]:
     found = [start + model.tokenizer.encode(text, add_special_tokens=False).ids for text in given["openings"]]
     if "default" in chat.templates(model):
         template = chat.Chat(model)
-        found += [template.prompt([{"role": "user", "content": text}]) for text in given["requests"]]
+        try:
+            found += [template.prompt([{"role": "user", "content": text}]) for text in given["requests"]]
+        except InputError as error:
+            raise InputError(f"{error}; give a text as calibration") from None
     return [prompt for prompt in found if prompt]
 
 

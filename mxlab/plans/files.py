@@ -1,6 +1,7 @@
 """Plan files: TOML rules, with the calibration tokens and tables in a safetensors file beside them."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -99,14 +100,28 @@ def open_plan(file: str | os.PathLike[str], defined: Definitions = NO_DEFINITION
     return Plan(name or os.fspath(file), rules, calibrated, seed, model, fingerprint, os.fspath(file))
 
 
+def _with_experts_joined(places: Sequence[Slot], chosen: Mapping[Slot, Recipe]) -> dict[tuple[int, str], Recipe]:
+    """By layer and name. A wildcard names a layer's experts where they all agree."""
+    fellows: dict[tuple[int, str], list[Slot]] = defaultdict(list)
+    for slot in places:
+        fellows[slot.layer, re.sub(r"experts\.\d+", "experts.*", slot.name)].append(slot)
+    found = {}
+    for place, own in fellows.items():
+        if own[0] in chosen and len(set(map(chosen.get, own))) == 1:
+            found[place] = chosen[own[0]]
+        else:
+            found |= {(slot.layer, slot.name): chosen[slot] for slot in own if slot in chosen}
+    return found
+
+
 def compact_rules(architecture: Architecture, chosen: Mapping[Slot, Recipe]) -> tuple[Rule, ...]:
     """Few rules that give each slot its recipe."""
     rules = []
     for site in SITES:
         layers: dict[tuple[str, Recipe], list[int]] = defaultdict(list)
         own = [slot for slot in slots(architecture, site) if slot in chosen]
-        for slot in own:
-            layers[slot.name, chosen[slot]].append(slot.layer)
+        for (layer, name), recipe in _with_experts_joined(slots(architecture, site), chosen).items():
+            layers[name, recipe].append(layer)
         if len(own) == len(slots(architecture, site)) and len({recipe for _, recipe in layers}) == 1:
             rules.append(Rule(site, chosen[own[0]]))
             continue

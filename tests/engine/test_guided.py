@@ -12,6 +12,8 @@ from mxlab.recipes import roundings, two_sided
 from mxlab.recipes.parse import parse_recipe
 from tests.helpers import SMALL, experiment_of, gaussian
 
+pytestmark = pytest.mark.slow
+
 
 def correlated(size, seed):
     rows = gaussian(2 * size, size, seed=seed) @ (gaussian(size, size, seed=seed + 1) * gaussian(size, seed=seed + 2))

@@ -5,8 +5,10 @@ import pytest
 
 import mxlab
 from mxlab.recipes.feedback import feedback
+from tests.helpers import cases
 from tests.models import massive
 
+pytestmark = pytest.mark.slow
 RUN = {"context": 128, "chunks": 16, "calibration_chunks": 4, "quiet": True}
 
 
@@ -26,7 +28,7 @@ def test_the_model_has_them(model):
     assert hidden[0, massive.CHANNELS].min() > 500 and hidden[1:].std() == pytest.approx(0.013, rel=0.01)
 
 
-@pytest.mark.parametrize("name", ["q4_0", "mxfp4"])
+@pytest.mark.parametrize("name", cases(["q4_0", "mxfp4"], ["q4_0"]))
 def test_no_method_loses_to_plain_rounding(model, name):
     with_feedback = ["gptq", "imatrix:gptq", "gptq=mr", "rotate=32:gptq"]
     ratios = kl_over_plain(model, "weights", name, [*with_feedback, "imatrix", "awq", "smooth", "wush"])

@@ -9,7 +9,6 @@ import scipy.stats
 import mxlab
 from mxlab import metrics
 from mxlab.engine.quantized import QuantizedBlock
-from mxlab.formats.catalogue import CATALOGUE
 from mxlab.models import decoder, synthetic
 from mxlab.models.model import open_model
 from tests.helpers import SMALL, experiment_of, gaussian
@@ -58,10 +57,10 @@ def test_a_later_token_moves_no_earlier_output(experiment, recipes):
     assert (before != hidden(experiment, experiment.uniform({}), experiment.chunks)).any()
 
 
-def test_every_format_is_causal_in_a_cache_or_refused(experiment):
+def test_every_format_is_causal_in_a_cache_or_refused(format_names, experiment):
     x = gaussian(1, 32, 2, 64)
     later = np.where(np.arange(32)[:, None, None] < 20, x, 50 * x)
-    for name in CATALOGUE.keys() - {"none", "deepseek_fp8"}:
+    for name in set(format_names) - {"none", "deepseek_fp8"}:
         placed = experiment.uniform({"v": name}).placements[0]
         first, second = (experiment.quantizers.flowing(placed, 0, own)[0] for own in (x, later))
         np.testing.assert_array_equal(first[:, :20], second[:, :20], name)

@@ -7,6 +7,7 @@ import pytest
 import mxlab
 from tests.helpers import gaussian, nmse
 
+pytestmark = pytest.mark.slow
 mxlab.define_format("by_mean", element=[-1, 0, 1], scale_type="f16", scale=lambda b: jnp.abs(b).mean(-1))
 mxlab.define_format("by_median", element="int4", scale_type="f16", scale=lambda b: jnp.median(jnp.abs(b), -1) / 2)
 FORMATS = ["turboquant4:rotate=none", "turboquant3:rotate=none:scale=mse", "by_mean", "by_median", "kivi2", "q4_1"]

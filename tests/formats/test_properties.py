@@ -10,7 +10,7 @@ import mxlab
 from mxlab.formats.catalogue import CATALOGUE
 from mxlab.formats.layouts import LAYOUTS
 from mxlab.recipes.parse import parse_recipe
-from tests.helpers import assert_same_bits, weight_like
+from tests.helpers import assert_same_bits, cases, one_format_of_each_kind, weight_like
 
 EXTRAS = [
     "mxfp4:block=5:element=int3:scale_type=ue3m2",
@@ -21,7 +21,7 @@ EXTRAS = [
     "mxfp4_macro:scale=mse",
 ]
 SHAPE = (16, 320)
-pytestmark = pytest.mark.parametrize("recipe", [*CATALOGUE, *EXTRAS])
+pytestmark = pytest.mark.parametrize("recipe", cases([*CATALOGUE, *EXTRAS], [*one_format_of_each_kind(), *EXTRAS[:3]]))
 
 
 @pytest.fixture(autouse=True, scope="class")

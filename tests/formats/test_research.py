@@ -9,6 +9,8 @@ import mxlab
 from tests.formats import plain
 from tests.helpers import assert_same_bits, gaussian, nmse, weight_like
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("recipe", plain.PLAIN)
 def test_agrees_with_the_plain_version(recipe):

@@ -6,11 +6,11 @@ import scipy.stats
 
 import mxlab
 from mxlab.formats import trellis
-from tests.helpers import gaussian, nmse
+from tests.helpers import cases, gaussian, nmse
 
 # Lloyd-Max's errors on N(0, 1), from Max (1960).
 SCALAR = {2: 0.1175, 3: 0.03454, 4: 0.009497, 5: 0.002505, 6: 0.000644}
-pytestmark = pytest.mark.parametrize("bits", SCALAR)
+pytestmark = pytest.mark.parametrize("bits", cases(SCALAR, [4, 5]))
 
 
 def test_gaussian_error_lies_between_shannon_s_limit_and_any_scalar_grid_s(bits):

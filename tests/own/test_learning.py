@@ -12,6 +12,7 @@ from mxlab.recipes.quantizer import Quantizer
 from mxlab.recipes.step import Basis
 from tests.helpers import SMALL, assert_close, gaussian
 
+pytestmark = pytest.mark.slow
 LEVELS = [-1.0, -0.8, -0.7, -0.1, 0.2, 0.7, 0.8, 0.9]
 
 

@@ -15,6 +15,7 @@ from mxlab.options import ExportOptions
 from mxlab.recipes import two_sided
 from tests.helpers import run
 
+pytestmark = pytest.mark.slow
 TEXT = mxlab.bundled("data/calibration.txt")
 RUN = {"calibration": TEXT, "calibration_chunks": 4, "context": 128, "chunks": 4, "quiet": True}
 

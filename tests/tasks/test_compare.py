@@ -12,6 +12,7 @@ import mxlab
 from mxlab.formats.catalogue import CATALOGUE
 from tests.helpers import assert_close, gaussian, nmse, weight_like
 
+pytestmark = pytest.mark.slow
 CAUSES = ["error_clipping", "error_flush", "error_scale", "error_grid"]
 
 

@@ -9,7 +9,7 @@ import mxlab
 from mxlab.checkpoints import safetensors_files
 from mxlab.models import decoder
 from mxlab.models.model import open_model
-from tests.helpers import assert_close, edited, llama_perplexity
+from tests.helpers import assert_close, cases, edited, llama_perplexity
 from tests.models import families
 
 TEXT = mxlab.bundled("data/evaluation.txt")
@@ -27,7 +27,7 @@ def folder_of(family, name, tmp_path):
     return family(name, **CHANGES.get(name, {}))[1]
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", cases(OTHERS, set(OTHERS) - {"mistral", "qwen3_moe", "qwen3_5"}))
 def test_llama_cpp_scores_an_export_as_mxlab_does(family, llama_cpp, tmp_path, name):
     folder, run = folder_of(family, name, tmp_path), {"text": TEXT, "context": 64, "chunks": 64, "quiet": True}
     whole = mxlab.export(folder, head="f16", out=tmp_path / "whole.gguf", quiet=True)

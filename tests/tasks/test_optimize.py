@@ -15,6 +15,7 @@ from mxlab.models import synthetic
 from mxlab.plans import allocation
 from tests.helpers import SMALL
 
+pytestmark = pytest.mark.slow
 RUN = SMALL | {"chunks": 8, "calibration_chunks": 6}
 
 

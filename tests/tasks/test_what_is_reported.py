@@ -18,6 +18,8 @@ from mxlab.plots import report
 from mxlab.results import rows
 from tests.helpers import SMALL, experiment_of, run
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_cache_s_tables_count_over_the_cached_tokens(tiny):
     for tokens, given in ((64, {}), (32768, {"cache_tokens": 32768})):
