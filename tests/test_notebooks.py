@@ -9,8 +9,8 @@ nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbcli
 NOTEBOOKS = sorted(mxlab.bundled("notebooks").glob("*.ipynb"))
 # These two run on the shipped capture, as they do for a reader.
 ON_THE_CAPTURE = ("02", "10")
-# These call only what the others do.
-LIKE_OTHERS = ("03", "04", "06", "09")
+# These call little that the others don't.
+LIKE_OTHERS = ("03", "04", "05", "06", "08", "09")
 
 
 @pytest.mark.parametrize(

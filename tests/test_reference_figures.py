@@ -88,6 +88,7 @@ def test_smollm2(shared, request, subtests):
     assert results.attrs["token_hash"] == "aa2419cb0713459196a3d4a31b8e0a88da6df3ba300288e52e6afd9bb978e642"
 
 
+@pytest.mark.exhaustive
 def test_gpt2(shared, request, subtests):
     cases = [(rotated_k("mxfp4"), 27.7048, 0.07184, COARSE)]
     cases += [({"kv": "mxfp4"}, 29.2064, 0.10314, COARSE)] * request.config.getoption("--all-figures")

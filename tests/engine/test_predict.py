@@ -51,7 +51,7 @@ def test_each_site(tiny, recipes):
     "name",
     cases(
         [name for name in families.MODELS if name not in ("llama", "mistral", "qwen2", "qwen3")],
-        ["gpt2", "gpt_oss", "gemma4", "qwen3_5_moe"],
+        ["gemma4", "qwen3_5_moe"],
     ),
 )
 def test_each_family_predicts(family, name):
@@ -66,7 +66,8 @@ def test_each_family_predicts(family, name):
     assert (results["prediction_in_range"][1:] == ("moe" not in name and name != "gpt_oss")).all()
 
 
-@pytest.mark.parametrize("name", cases(["gpt2", "gemma4", "qwen3_5_moe"], ["qwen3_5_moe"]))
+@pytest.mark.parametrize("name", ["gpt2", "gemma4", "qwen3_5_moe"])
+@pytest.mark.exhaustive
 def test_each_kind_of_layer_optimizes(family, name):
     folder = family(name)[1]
     budgets = {"kv_bits": 7, "weight_bits": 6.5, "candidates": "q4_0:gptq,q4_0:center:balance,q8_0"}

@@ -15,11 +15,11 @@ from mxlab import cli
 from mxlab.sites import SITES
 from tests.helpers import SMALL, assert_close, experiment_of, gaussian, in_layer
 
+pytestmark = pytest.mark.slow
 SCRIPT = """
 import jax.numpy as jnp
 import mxlab
 
-pytestmark = pytest.mark.slow
 def int4(blocks):
     scale = jnp.abs(blocks).max(-1, keepdims=True) / 7
     return jnp.round(blocks / scale) * scale
@@ -191,6 +191,7 @@ def test_a_script_serves_a_search_and_its_plan_keeps_its_tables(tiny, tmp_path, 
         mxlab.sweep(tiny, plan=tmp_path / "best", **SMALL)
 
 
+@pytest.mark.exhaustive
 def test_reproduce_writes_out_all_that_was_defined(tiny, tmp_path):
     results = mxlab.sweep(tiny, k="e8:pca", weights="pairs:dct:asis", **SMALL)
     command = results.attrs["reproduce"].replace("\nmxlab sweep", f"\n{shlex.quote(sys.executable)} -m mxlab sweep")

@@ -82,6 +82,7 @@ def test_a_gain_on_all_of_a_block_changes_nothing_and_descent_lowers_kl(method, 
     assert moved("gain", -0.2) < first < moved("gain", 0.2) and moved("odd", -0.05) < first < moved("odd", 0.05)
 
 
+@pytest.mark.exhaustive
 def test_experts_and_shared_caches_are_differentiated(family, study):
     objective = mxlab.Study(family("gemma4")[1], sites="k,v,activations", **SMALL).objective(
         kv="odd:recent=2", activations="mxfp8"

@@ -19,6 +19,7 @@ from mxlab.models import synthetic
 from mxlab.models.model import open_model
 from tests.helpers import SMALL, gaussian, run
 
+pytestmark = pytest.mark.slow
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits")
 
 
@@ -101,8 +102,6 @@ def test_a_write_error_leaves_the_last_results_in_place(tiny, tmp_path):
 def test_the_memory_check_knows_ulimit_v(tiny):
     script = f"""
 import resource, psutil, mxlab
-
-pytestmark = pytest.mark.slow
 mxlab.sweep({str(tiny)!r}, k="none", context=16, chunks=1)
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 10**9,) * 2)
 try:

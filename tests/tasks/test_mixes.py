@@ -12,7 +12,7 @@ from mxlab.exports import gguf_tensors
 from mxlab.models import synthetic
 from mxlab.plans import mixes
 from mxlab.plans.slots import tensor_name
-from tests.helpers import experiment_of, gaussian, run, weight_like
+from tests.helpers import cases, experiment_of, gaussian, run, weight_like
 
 WIDE = {"hidden_size": 256, "num_attention_heads": 8}
 MODELS = {
@@ -24,7 +24,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", ["deep", *MODELS])
+@pytest.mark.parametrize("name", cases(["deep", *MODELS], ["deep", "gemma4", "qwen3_5_moe"]))
 def test_types_and_sizes_are_llama_quantize_s(name, family, llama_cpp, tmp_path):
     if name == "deep":
         folder = synthetic.write_checkpoint(tmp_path / name, **WIDE, head_dim=32, num_hidden_layers=17)
