@@ -110,5 +110,5 @@ class Trellis(Grid):
 
 
 def _lesser(first: Array, second: Array) -> Array:
-    """Without `minimum`'s care for NaN, which takes as long as the rest of the search."""
+    """Costs are never NaN, so `minimum`'s care for that isn't needed."""
     return jnp.where(first < second, first, second)
