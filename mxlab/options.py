@@ -220,6 +220,9 @@ class ExportOptions(RunOptions):
         "text", None, "The best file no larger than this mix, such as q4_k_m; or nvfp4 or mxfp4 for a folder."
     )
     size: int | None = option("bytes", None, "The best GGUF file no larger than this, such as 4.2GB.")
+    keep_channels: bool = option(
+        "flag", False, "Under --like and --size, keep the order of channels that LoRA adapters and projectors expect."
+    )
     weights: Words = option("words", (), "The recipe for the blocks' linear layers.")
     embedding: Words = option("words", (), "The recipe for the token embedding, and for a head tied to it.")
     head: Words = option("words", (), "The recipe for the output layer. A tied one then becomes a tensor of its own.")

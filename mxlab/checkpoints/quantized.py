@@ -97,6 +97,8 @@ def _tile(settings: Mapping[str, Any]) -> Any:
 
 def decoded(settings: Mapping[str, Any], stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The checkpoint's tensors, with each weight's codes and scales joined into one."""
+    if not settings:
+        return dict(stored)
     tensors = {name: tensor for name, tensor in stored.items() if not _RUN_TIME_SCALES.search(name)}
     for name in list(tensors):
         if name.endswith("_blocks") and (stem := name.removesuffix("_blocks")) + "_scales" in tensors:

@@ -43,6 +43,10 @@ class Tensor:
         """function(the whole tensor), which has `shape`."""
         return self._reading(shape=shape, rows=lambda start, stop: function(self.read())[start:stop])
 
+    def by_row(self, function: Callable[[np.ndarray], np.ndarray]) -> "Tensor":
+        """function(some rows), which keeps their shape."""
+        return self._reading(rows=lambda start, stop: function(self.rows(start, stop)))
+
     def reshaped(self, shape: tuple[int, ...]) -> "Tensor":
         if shape[:1] != self.shape[:1]:
             return self.derived(shape, lambda values: values.reshape(shape))

@@ -11,8 +11,7 @@ from jax import Array
 
 from mxlab.engine import trace
 from mxlab.engine.curvature import Curvatures
-from mxlab.engine.setup import Setup
-from mxlab.errors import InputError
+from mxlab.engine.setup import Setup, require_finite
 from mxlab.models import decoder
 from mxlab.plans.slots import OUTSIDE, Slot, heads_at, place_name, tensor_at, tensor_name, width_at
 from mxlab.recipes.statistics import MASSIVE, Curvature, Moments, RowStatistics, Statistics
@@ -122,10 +121,7 @@ class Calibration:
                 for index, state in enumerate(states):
                     states[index] = block(state)
                     bar.update()
-                if not all(np.isfinite(state.hidden).all() for state in states):
-                    raise InputError(
-                        f"the unquantized model gives NaN or Inf in layer {layer}, so it can't be calibrated"
-                    )
+                require_finite((state.hidden for state in states), f"layer {layer}")
                 for kind, sums in block.sums.items():
                     setup.store.put(self._key(kind, layer), sums)
 

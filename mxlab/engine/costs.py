@@ -5,6 +5,7 @@ errors η. A sample of rows, rounded once in each format, stands in for η.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -35,7 +36,7 @@ def _relative_error(fmt: Format, x: Array, weights: Array) -> Array:
     return (weights * (x - y) ** 2).sum() / (weights * x * x).sum()
 
 
-def _token_shares(chunks: np.ndarray, vocabulary: int) -> np.ndarray:
+def token_shares(chunks: np.ndarray, vocabulary: int) -> np.ndarray:
     return (1 - UNSEEN) * np.bincount(chunks.reshape(-1), minlength=vocabulary) / chunks.size + UNSEEN / vocabulary
 
 
@@ -43,12 +44,17 @@ def _slab(tensor: Tensor, start: int) -> np.ndarray:
     return tensor.rows(start, min(start + VOCABULARY_SLICE, tensor.shape[0])).astype(np.float32)
 
 
-def _sample(tensor: Tensor, shares: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Rows picked evenly by their shares, and weights under which each of them counts alike."""
-    count, starts = -(-np.prod(SAMPLE) // tensor.shape[1]), range(0, tensor.shape[0], VOCABULARY_SLICE)
+def sampled_rows(tensor: Tensor, shares: np.ndarray, count: int) -> np.ndarray:
+    """Picked evenly by their shares."""
+    starts = range(0, tensor.shape[0], VOCABULARY_SLICE)
     picks = np.searchsorted(np.cumsum(shares), (np.arange(count) + 0.5) / count)
     parts = [(start, picks[picks // VOCABULARY_SLICE == index]) for index, start in enumerate(starts)]
-    rows = np.concatenate([_slab(tensor, start)[own - start] for start, own in parts if len(own)])
+    return np.concatenate([_slab(tensor, start)[own - start] for start, own in parts if len(own)])
+
+
+def _sample(tensor: Tensor, shares: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rows, and weights under which each of them counts alike."""
+    rows = sampled_rows(tensor, shares, -(-math.prod(SAMPLE) // tensor.shape[1]))
     return np.resize(rows, SAMPLE), np.resize(columns / ((rows * rows) @ columns)[:, None], SAMPLE)
 
 
@@ -57,7 +63,7 @@ def predicted(calibration: Calibration, slot: Slot, formats: Sequence[Format]) -
     model, (nats, inputs, outputs) = calibration.setup.model, calibration.curvatures.at(slot)
     tensor = model.tensors[tensor_name(model.architecture, slot)]
     guide = two_sided.guidance(CATALOGUE["q8_0"].format, damped_factor(inputs), outputs and damped_factor(outputs))
-    rows = guide.row_weights if outputs else _token_shares(calibration.chunks, tensor.shape[0])
+    rows = guide.row_weights if outputs else token_shares(calibration.chunks, tensor.shape[0])
     columns, starts = guide.column_weights[: tensor.shape[1]], range(0, tensor.shape[0], VOCABULARY_SLICE)
     energies = np.float64(rows) * np.concatenate([_slab(tensor, start) ** 2 @ columns for start in starts])
     if not energies.sum() > 0:

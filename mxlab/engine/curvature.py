@@ -15,9 +15,8 @@ from jax import Array
 
 from mxlab.engine import factors, head, trace
 from mxlab.engine.factors import Sums
-from mxlab.engine.setup import Setup
+from mxlab.engine.setup import Setup, require_finite
 from mxlab.engine.store import Store
-from mxlab.errors import InputError
 from mxlab.models import decoder
 from mxlab.models.architecture import Architecture
 from mxlab.models.attention import Cache
@@ -59,7 +58,7 @@ class Curvatures:
         return self.setup.store
 
     def _key(self, *parts: Any) -> str:
-        return self.setup.key("curvature", self._hash, self.chunks.shape, len(self.batches), *parts)
+        return self.setup.key("curvatures", self._hash, self.chunks.shape, len(self.batches), *parts)
 
     def _has_flows(self, kind: str, layer: int) -> bool:
         """`kind` is "state", ahead of the layer, or "gradient" at that state."""
@@ -104,9 +103,7 @@ class Curvatures:
                     states = list(map(decoder.Block(self.model, layer - 1, self.setup.dtype), self._states(layer - 1)))
                 else:
                     states = [decoder.embed(self.model, batch) for batch in self.batches]
-                if not all(np.isfinite(state.hidden).all() for state in states):
-                    where = f"layer {layer - 1}" if layer else "its embedding"
-                    raise InputError(f"the unquantized model gives NaN or Inf in {where}, so it can't be calibrated")
+                require_finite((state.hidden for state in states), f"layer {layer - 1}" if layer else "its embedding")
                 self._put_flows("state", layer, [(state.hidden, state.lent) for state in states])
             advance(len(self.batches))
 

@@ -7,7 +7,6 @@ better on unseen text.
 """
 
 import functools
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from mxlab.engine.store import Piece
-from mxlab.models.architecture import Architecture
+from mxlab.models.architecture import Architecture, for_any_expert
 from mxlab.recipes.statistics import MASSIVE, Factor
 
 HEAVIEST_PERCENTILE = 99
@@ -27,7 +26,7 @@ BANDS, LEAST_BAND = 8, 768
 
 def factor_names(linear: str) -> tuple[str, str]:
     """Of its inputs and its outputs. Few tokens reach any one expert, so all share the side that faces the layer."""
-    pooled = re.sub(r"experts\.\d+", "experts", linear)
+    pooled = for_any_expert(linear)
     inputs, outputs = (linear, pooled) if linear.endswith("down_proj") else (pooled, linear)
     return f"{inputs}/inputs", f"{outputs}/outputs"
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,11 @@ def free_bytes(device: Any) -> int:
     return min(
         psutil.virtual_memory().available, *map(int, filter(str.isdigit, quotas)), *_within_ulimits(), sys.maxsize
     )
+
+
+def require_finite(arrays: Iterable[Any], where: str) -> None:
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise InputError(f"the unquantized model gives NaN or Inf in {where}, so it can't be calibrated")
 
 
 @dataclass(eq=False)

@@ -114,8 +114,7 @@ class _Entries:
     def _kept(self, name: str) -> _Entry:
         """A tensor without a recipe, in the type that it has."""
         tensor = tensors.source(self.model, name)
-        if tensor.is_quantized and len(tensor.shape) > 1:
-            raise InputError(f"export can't carry over {name}, which is packed as {tensor.kind}; give it a recipe")
+        tensors.check_unpacked(name, tensor)
         kind = 0 if gguf_layout.is_float32(name, tensor.shape) else _PLAIN_IDS.get(tensor.kind, 0)
         dtype = np.dtype(gguf_files.PLAIN_TYPES[kind])
 
@@ -185,6 +184,7 @@ def prepare(
     else:
         keys, divisors = gguf_architecture.settings(model, found.kind, stacks)
         keys |= gguf_keys.side_data(model)
+    keys |= {gguf_settings.CHANNEL_ORDER: list(model.channel_order)} if model.channel_order else {}
     declared: list[tuple[str, tuple[int, ...], int, Any]] = []
     for stored, entry in entries.items():
         shape = gguf_tensors.stored_shape(stacks[stored], tensors.source(model, stacks[stored][0]).shape)

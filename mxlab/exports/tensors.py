@@ -55,9 +55,14 @@ def by_tensor(model: Model, configuration: Configuration, target: str) -> dict[s
     if model.architecture.tied and configuration.has_one_table:
         del found[HEAD]
     for name in found:
-        if found[name] is None and (tensor := source(model, name)).is_quantized and model.path.is_dir():
-            raise InputError(f"export can't carry over {name}, which is packed as {tensor.kind}; give it a recipe")
+        if found[name] is None and model.path.is_dir():
+            check_unpacked(name, source(model, name))
     return found
+
+
+def check_unpacked(name: str, tensor: Tensor) -> None:
+    if tensor.is_quantized and len(tensor.shape) > 1:
+        raise InputError(f"export can't carry over {name}, which is packed as {tensor.kind}; give it a recipe")
 
 
 def source(model: Model, name: str) -> Tensor:

@@ -95,7 +95,7 @@ def settle(x: Array) -> Array:
 def divide(x: ArrayLike, y: ArrayLike) -> Array:
     """x / y, correctly rounded on every device."""
     x, y = jnp.broadcast_arrays(jnp.asarray(x, jnp.float32), jnp.asarray(y, jnp.float32))
-    return lax.platform_dependent(x, y, cpu=_hardware_quotient, default=long_quotient)
+    return lax.platform_dependent(x, y, cpu=_hardware_quotient, default=corrected_quotient)
 
 
 def reciprocal(x: Array, numerator: ArrayLike = 1.0) -> Array:
@@ -108,19 +108,18 @@ def _hardware_quotient(x: Array, y: Array) -> Array:
     return settle(x / jnp.where(to_bits(x) == to_bits(y), x, y))
 
 
-def long_quotient(x: Array, y: Array) -> Array:
-    """x / y by integer long division, for devices whose own division is approximate."""
+def corrected_quotient(x: Array, y: Array) -> Array:
+    """x / y for devices whose own division is approximate: the exact remainder mends its last digits."""
     top, bottom = to_bits(x) & MAGNITUDE, to_bits(y) & MAGNITUDE
-    remainder, divisor = (top & FRACTION) | (1 << 23), (bottom & FRACTION) | (1 << 23)
-    short = (remainder < divisor).astype(jnp.int32)
-    exponent = (top >> 23) - (bottom >> 23) + 127 - short
-
-    def next_digit(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        quotient, rest = state
-        fits = rest >= divisor
-        return 2 * quotient + fits, 2 * jnp.where(fits, rest - divisor, rest)
-
-    quotient, _ = lax.fori_loop(0, 25, next_digit, (jnp.zeros_like(top), remainder << short), unroll=True)
+    dividend, divisor = (top & FRACTION) | (1 << 23), (bottom & FRACTION) | (1 << 23)
+    short = (dividend < divisor).astype(jnp.int32)
+    dividend, exponent = dividend << short, (top >> 23) - (bottom >> 23) + 127 - short
+    inverse = 1 / divisor.astype(jnp.float32)
+    guess = (dividend.astype(jnp.float32) * inverse * 2.0**24).astype(jnp.int32)
+    # Both terms overflow, but their difference is right while the guess is within 128.
+    rest = (dividend << 24) - guess * divisor
+    nearer = jnp.floor(rest.astype(jnp.float32) * inverse + 0.5).astype(jnp.int32)
+    quotient = guess + nearer - (rest < nearer * divisor)
     # A quotient of two 24-bit numbers is never an exact tie, so the guard digit decides.
     rounded = ((exponent - 1) << 23) + ((quotient + 1) >> 1)
     rounded = jnp.where(exponent > 254, INFINITY, jnp.where(exponent < 1, 0, rounded))

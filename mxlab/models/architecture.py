@@ -1,6 +1,7 @@
 """What a decoder is made of, and the tensors that this implies. Names are those of transformers."""
 
 import functools
+import re
 from dataclasses import dataclass
 
 from mxlab.models.rope import Rope
@@ -173,6 +174,11 @@ class Architecture:
         for index in range(len(self.layers)):
             shapes |= {f"layers.{index}.{name}": shape for name, shape in self.layer_tensors(index).items()}
         return shapes
+
+
+def for_any_expert(name: str) -> str:
+    """The name with a wildcard in place of an expert's number."""
+    return re.sub(r"experts\.\d+", "experts.*", name)
 
 
 def _mixer_linears(mixer: Attention | DeltaNet, width: int) -> dict[str, dict[str, Shape]]:

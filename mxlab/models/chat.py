@@ -1,6 +1,7 @@
 """A model's chat templates, rendered in a sandbox."""
 
 import datetime
+import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -51,8 +52,8 @@ class Chat:
             [token for token, mark in zip(*marked, strict=False) if mark == TokenType.CONTROL]
         )
 
-    def prompt(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """The tokens after which the assistant answers."""
+    @functools.cached_property
+    def _compiled(self) -> jinja2.Template:
         sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -61,10 +62,13 @@ class Chat:
         names = {f"{role}_token": self.tokenizer.id_to_token(own[0]) for role, own in ids.items() if own}
         # A fixed date, so that the same seed gives the same text on any day.
         helpers = {"raise_exception": _refuse, "strftime_now": datetime.datetime(2025, 1, 1).strftime}
+        # transformers' own tag only marks the assistant's text.
+        return sandbox.from_string(re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", self.template), helpers | names)
+
+    def prompt(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """The tokens after which the assistant answers."""
         try:
-            # transformers' own tag only marks the assistant's text.
-            template = sandbox.from_string(re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", self.template), helpers)
-            text = template.render(messages=messages, add_generation_prompt=True, **names)
+            text = self._compiled.render(messages=messages, add_generation_prompt=True)
         except Exception as error:  # a template can raise anything
             raise InputError(f"the chat template of {self.model.name} fails: {error}") from None
         return list(self.tokenizer.encode(text, add_special_tokens=False).ids)

@@ -51,6 +51,7 @@ _OTHER_KEYS = re.compile(
 # The converter writes these, and the loader reads none of them for the families here.
 _UNREAD_KEYS = re.compile(r"rope\.scaling\.yarn_(beta_fast|beta_slow|attn_factor|ext_factor|truncate|log_multiplier)")
 _WITH_WINDOWS, _WITH_DIVISORS = ("gemma3", "gemma4", "gpt-oss"), ("llama", "gemma4")
+CHANNEL_ORDER = "mxlab.channel_order"
 DIVISORS = "rope_freqs.weight"
 GEMMA3_27B_LAYERS, GEMMA4_SOFTCAP = 62, 30.0
 
@@ -186,3 +187,10 @@ def architecture(metadata: Keys, stored: Mapping[str, Tensor]) -> Architecture:
         return families.from_config(_config(metadata, stored))
     except KeyError as error:
         raise InputError(f"the GGUF file lacks {error}") from None
+
+
+def channel_order(metadata: Keys) -> tuple[int, ...]:
+    order = metadata.get(CHANNEL_ORDER, [])
+    if not (isinstance(order, list) and all(isinstance(channel, int) for channel in order)):
+        raise _refuse(CHANNEL_ORDER)
+    return tuple(order)

@@ -20,7 +20,7 @@ from mxlab import files
 from mxlab.checkpoints import gguf_files, quantized, safetensors_files, source
 from mxlab.checkpoints.tensor import Tensor
 from mxlab.errors import InputError
-from mxlab.models import families, gguf_layout, gguf_tokenizer, naming
+from mxlab.models import families, gguf_layout, gguf_settings, gguf_tokenizer, naming
 from mxlab.models.architecture import EMBEDDING, HEAD, Architecture
 
 RESIDENT_BYTES = 2**30
@@ -56,7 +56,7 @@ class Model:
     """`quantizes_more` marks a checkpoint that also asks for quantized activations, which its weights don't show.
 
     `stamps` has each file as it was when opened. `metadata` and `header_bytes` are a GGUF file's, and
-    `chosen_shards` names the shard of any tensor that stands in several.
+    `chosen_shards` names the shard of any tensor that stands in several. `channel_order` is as that module has it.
     """
 
     name: str
@@ -70,8 +70,9 @@ class Model:
     metadata: dict[str, Any] = field(default_factory=dict)
     header_bytes: int = 0
     chosen_shards: dict[str, str] = field(default_factory=dict)
-    resident: Resident = field(default_factory=Resident)
-    _reading: dict[str, Future[np.ndarray]] = field(default_factory=dict)
+    channel_order: tuple[int, ...] = ()
+    resident: Resident = field(default_factory=Resident, init=False)
+    _reading: dict[str, Future[np.ndarray]] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"
@@ -89,7 +90,7 @@ class Model:
         """A hash of the weights and of what the settings mean."""
         parts = [source.content_hash(self.files), self.architecture, *sorted(self.chosen_shards.items())]
         self.check_unchanged()
-        return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()
+        return hashlib.sha256(" ".join(map(str, [*parts, *self.channel_order])).encode()).hexdigest()
 
     def check_unchanged(self) -> None:
         for path, stamp in self.stamps.items():
@@ -181,6 +182,7 @@ def _open_gguf(name: str, path: Path) -> Model:
         stamps,
         contents.metadata,
         contents.header_bytes,
+        channel_order=gguf_settings.channel_order(contents.metadata),
     )
 
 
@@ -189,7 +191,7 @@ def _open_folder(name: str, path: Path) -> Model:
     (architecture, quantization), shards = _read_settings(path), safetensors_files.weight_files(path)
     stamps |= {shard: files.stamp(shard) for shard in shards}
     stored, chosen = safetensors_files.open_folder(path)
-    tensors = naming.decoder_tensors(architecture, quantized.decoded(quantization, stored) if quantization else stored)
+    tensors = naming.decoder_tensors(architecture, quantized.decoded(quantization, stored))
     config = families.text_settings(safetensors_files.read_json(path / "config.json"))
     for key in tensors:
         if key.endswith(".bias") and not families.reads_bias(config, key):
@@ -201,8 +203,7 @@ def _open_folder(name: str, path: Path) -> Model:
 
 def stored_tensors(folder: Path) -> dict[str, Tensor]:
     """All of a folder's tensors under their own names, with packed ones decoded."""
-    quantization, stored = _read_settings(folder)[1], safetensors_files.open_folder(folder)[0]
-    return quantized.decoded(quantization, stored) if quantization else stored
+    return quantized.decoded(_read_settings(folder)[1], safetensors_files.open_folder(folder)[0])
 
 
 def open_model(model: str | os.PathLike[str]) -> Model:

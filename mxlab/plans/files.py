@@ -1,7 +1,6 @@
 """Plan files: TOML rules, with the calibration tokens and tables in a safetensors file beside them."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ import tomli_w
 from mxlab import files
 from mxlab.checkpoints import safetensors_files
 from mxlab.errors import InputError, unknown
-from mxlab.models.architecture import Architecture
+from mxlab.models.architecture import Architecture, for_any_expert
 from mxlab.models.model import Model
 from mxlab.options import MAX_SEED, checked
 from mxlab.plans.rules import Calibrated, Plan, Rule, layer_text
@@ -104,7 +103,7 @@ def _with_experts_joined(places: Sequence[Slot], chosen: Mapping[Slot, Recipe]) 
     """By layer and name. A wildcard names a layer's experts where they all agree."""
     fellows: dict[tuple[int, str], list[Slot]] = defaultdict(list)
     for slot in places:
-        fellows[slot.layer, re.sub(r"experts\.\d+", "experts.*", slot.name)].append(slot)
+        fellows[slot.layer, for_any_expert(slot.name)].append(slot)
     found = {}
     for place, own in fellows.items():
         if own[0] in chosen and len(set(map(chosen.get, own))) == 1:

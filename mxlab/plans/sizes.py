@@ -2,12 +2,11 @@
 
 import functools
 import math
-import re
 from collections.abc import Collection
 
 from mxlab.formats.geometry import Geometry
 from mxlab.models import gguf_layout, gguf_tokenizer
-from mxlab.models.architecture import HEAD, Architecture
+from mxlab.models.architecture import HEAD, Architecture, for_any_expert
 from mxlab.models.model import Model
 from mxlab.plans.placements import Configuration, Placement
 from mxlab.plans.slots import Slot, heads_at, input_of, slots, tensor_name, width_at
@@ -101,7 +100,7 @@ def _bits_as_gguf(model: Model) -> float:
     data = sum(x.size * (32 if gguf_layout.is_float32(name, x.shape) else KEPT_BITS) for name, x in tensors.items())
     if model.path.is_file():
         return data + 8 * model.header_bytes
-    listed = {re.sub(r"experts\.\d+", "", name) for name in tensors}
+    listed = set(map(for_any_expert, tensors))
     vocabulary = gguf_tokenizer.stored_bytes(model.tokenizer, model.architecture.vocabulary)
     return data + 8 * (vocabulary + KEY_BYTES + ENTRY_BYTES * len(listed))
 

@@ -8,6 +8,7 @@ import numpy as np
 from mxlab import metrics
 from mxlab.checkpoints.tensor import Tensor
 from mxlab.errors import InputError
+from mxlab.models import channel_order
 from mxlab.models.architecture import EMBEDDING, HEAD
 from mxlab.models.model import Model, open_model, to_device
 from mxlab.plans.placements import Configuration
@@ -50,6 +51,7 @@ def configuration(model: Model, name: str) -> Configuration:
         if key not in model.tensors or key not in other.tensors or model.tensors[key].shape != other.tensors[key].shape:
             raise InputError(f"{name} is not a form of {model.name}: they differ in the tensor {key}")
     other.architecture = replace(other.architecture, vocabulary=sizes)
+    other = channel_order.in_order(other, model.channel_order)
     label = name + WEIGHTS_ONLY if other.quantizes_more else name
     return Configuration(f"against={label}", {"weights": label}, (), {"plan": name}, other)
 

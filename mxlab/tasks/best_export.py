@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from mxlab import intervals, text
-from mxlab.engine import curvature, memory
+from mxlab.engine import curvature, memory, table_order
 from mxlab.engine.store import Store
 from mxlab.errors import InputError, unknown
 from mxlab.models import decoder
@@ -27,6 +27,8 @@ FOLDERS = ("nvfp4", "mxfp4")
 MIXES = (*mixes.USUAL, *presets.ROCM_MIXES)
 # Another writer's header may be this much shorter than ours.
 HEADER_MARGIN = 2048
+# The most that a key adds to a header beside its values, with padding.
+KEY_BYTES = 96
 UNFINISHED = ".unfinished"
 
 
@@ -73,10 +75,12 @@ class _Export:
                 presets.preset(name, experiment.architecture) if name else _mix_within(experiment, options.size or 0)
             )
             self.choice = TypeChoice(experiment.architecture, self.plain)
+        self.reorders = bool(self.choice) and not options.keep_channels and table_order.pays(experiment.model)
         self.plain_bytes = self.destination.prepared(_uncalibrated(experiment, self.plain)).byte_count()
         self.size = self.plain_bytes - HEADER_MARGIN if options.size is None else options.size
         if self.choice:
-            self.others = self.plain_bytes - self.choice.plain_bytes
+            order_bytes = 4 * experiment.architecture.width + KEY_BYTES if self.reorders else 0
+            self.others = self.plain_bytes - self.choice.plain_bytes + order_bytes
             least = self.others + self.choice.least_bytes
             if options.size is not None and options.size < least:
                 raise InputError(
@@ -95,6 +99,20 @@ class _Export:
         pieces = curvature.disk_bytes(experiment.architecture, tokens) + 1.2 * experiment.model.parameters
         self.destination.claim(min(self.size, 2.1 * experiment.model.parameters) + pieces - store.byte_count)
         setup.store = store
+
+    def plain_kl(self) -> np.ndarray:
+        experiment = self.experiment
+        plain = self.destination.stored(self.plain.name, experiment.placements(self.plain))
+        return next(experiment.measurer.measure([plain], experiment.chunks))["kl"]
+
+    def reorder(self) -> None:
+        """Go on with the same model in another order of channels."""
+        setup, chunks = self.experiment.setup, self.experiment.calibration_chunks
+        self.experiment = Experiment(
+            self.experiment.options, model=table_order.reordered(setup, chunks), store=setup.store
+        )
+        self.experiment.calibration_chunks = chunks
+        self.destination = Destination(self.experiment, str(self.destination.path))
 
     def best_plan(self) -> Plan:
         experiment = self.experiment
@@ -118,16 +136,15 @@ class _Export:
                         quantizers.vocabulary.encoded(placed, *span)
                 bar.update(size)
 
-    def report(self, best: Configuration, byte_count: int) -> list[str]:
+    def report(self, best: Configuration, byte_count: int, theirs: np.ndarray) -> list[str]:
         experiment, architecture, name = self.experiment, self.experiment.architecture, self.plain.name
-        plain = self.destination.stored(name, experiment.placements(self.plain))
-        ours, theirs = (piece["kl"] for piece in experiment.measurer.measure([best, plain], experiment.chunks))
+        ours = next(experiment.measurer.measure([best], experiment.chunks))["kl"]
         values = Counter[str]()
         for placed in best.placements:
             if not (placed.site == "head" and architecture.tied):
                 values[placed.recipe.name] += math.prod(geometry_at(architecture, placed.slot, placed.recipe).shape)
         shares = ", ".join(f"{own} {count / values.total():.0%}" for own, count in values.most_common())
-        rival = f"llama-quantize's {name.upper()} with an imatrix" if name in mixes.USUAL else f"Plain {name}"
+        rival = f"{name.upper()} with an imatrix, as mxlab encodes it" if name in mixes.USUAL else f"Plain {name}"
         known = experiment.provenance()
         source = "written by the model" if known["calibration"] == text.GENERATED else f"of {known['calibration']}"
         return [
@@ -147,11 +164,14 @@ def _with_error(kl: np.ndarray) -> str:
 def run(options: ExportOptions) -> Exported:
     """Finished pieces wait beside `out` until it is written, so that the same command goes on after a kill."""
     export = _Export(replace(options, calibration=options.calibration or text.GENERATED))
+    plain_kl = export.plain_kl()
+    if export.reorders:
+        export.reorder()
     experiment, destination = export.experiment, export.destination
     best = destination.stored("best", experiment.placements(export.best_plan()))
     prepared = destination.prepared(best)
     export.round(best)
-    lines = export.report(best, prepared.byte_count())
+    lines = export.report(best, prepared.byte_count(), plain_kl)
     destination.write(prepared)
     experiment.setup.store.remove()
     return Exported(destination.path, lines + destination.notes(best))

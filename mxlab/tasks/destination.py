@@ -99,6 +99,12 @@ class Destination:
         is_misread = any(fmt.tensor_scale or self.model.architecture.family == "gemma4" for fmt in experts)
         if is_misread and not self.is_gguf:
             return ["Run this folder in vLLM: transformers 5.27 misreads experts that are packed like these."]
+        notes = []
         if self.is_gguf and gguf_architecture.moves_rope(self.model.architecture):
-            return ["llama.cpp rounds the range of this model's YaRN scaling, in any file. That adds a little KL."]
-        return []
+            notes.append("llama.cpp rounds the range of this model's YaRN scaling, in any file. That adds a little KL.")
+        if self.model.channel_order:
+            notes.append(
+                "Its channels are in a new order, so the original's LoRA adapters, control vectors and projectors "
+                "don't fit it. --keep-channels writes a file that they fit."
+            )
+        return notes

@@ -63,21 +63,20 @@ class Experiment:
         with_text: bool = True,
         on_cluster: bool = False,
         defined: Definitions | None = None,
-        like: "Experiment | None" = None,
+        model: Model | None = None,
+        store: Store | None = None,
     ) -> None:
-        """`like` is one that differs only in its seed, and shares its model and its finished pieces."""
+        """Experiments may share an open `model`, and a `store` of finished pieces."""
         self.options, self.seed = options, options.seed or 0
         self.defined = defined or given_by(options.formats, options.define)
         devices = find_devices(None if on_cluster else options.device)
-        self.model: Model = like.model if like else open_model(options.model)
+        self.model: Model = model or open_model(options.model)
         self.architecture = self.model.architecture
         self.sizes = Sizes(self.model, options.context, options.cache_tokens)
         self.chunks = np.zeros((0, options.context), np.int32)
         if with_text:
             self.chunks = text.evaluation_chunks(self.model, options.text, options.context, options.chunks, self.bos)
-        self.setup: Setup = Setup(
-            self.model, like.setup.store if like else Store(), devices, options.dtype, options.quiet
-        )
+        self.setup: Setup = Setup(self.model, store or Store(), devices, options.dtype, options.quiet)
         self.quantizers = Quantizers(Fitter(self.setup))
         self.measurer, self.predictor = Measurer(self.quantizers), Predictor(self.quantizers, self.chunks, self.seed)
         self.out = Path(options.out).expanduser() if options.out else None

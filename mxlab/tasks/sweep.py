@@ -82,8 +82,10 @@ def _prepared(options: SweepOptions, defined: Definitions, combinations: Combina
     """Every model and seed, checked before any of them runs."""
     found: list[_Prepared] = []
     for own in options.runs():
-        like = found[-1].experiment if found and found[-1].experiment.options.model == own.model else None
-        experiment = Experiment(own, on_cluster=options.scheduler is not None, defined=defined, like=like)
+        last = found[-1].experiment if found else None
+        model, store = (last.model, last.setup.store) if last and last.options.model == own.model else (None, None)
+        on_cluster = options.scheduler is not None
+        experiment = Experiment(own, on_cluster=on_cluster, defined=defined, model=model, store=store)
         found.append(_Prepared(experiment, *configurations_of(experiment, combinations, options)))
         evaluate.check(experiment, found[-1].configurations, options.method)
     return found

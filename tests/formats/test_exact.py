@@ -22,14 +22,14 @@ def test_division_by_constants_and_broadcasts(run):
     assert_same_bits(run(lambda x, y: x * exact.reciprocal(exact.divide(y, 7)))(X, Y), X * (1 / (Y / np.float32(7))))
 
 
-def test_long_division_is_correctly_rounded(run):
+def test_corrected_division_is_correctly_rounded(run):
     x, y = (np.random.default_rng(seed).integers(0, 2**32, (4, 50_000), np.uint32).view(np.float32) for seed in (0, 1))
     x[0, :4], y[0, :4] = [3163.328613, 0, 1, np.inf], [3163.328613, 5, 0, 2]
     with np.errstate(all="ignore"):
         expected = x / y
     tiny = np.finfo(np.float32).tiny
     normal = ~np.any([(np.abs(v) <= tiny) & (v != 0) for v in (x, y, expected)], 0)
-    assert_same_bits(run(exact.long_quotient)(x, y)[normal], expected[normal])
+    assert_same_bits(run(exact.corrected_quotient)(x, y)[normal], expected[normal])
 
 
 def test_products_are_not_fused(run):

@@ -4,6 +4,7 @@ import re
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -32,7 +33,9 @@ def best(square, tmp_path_factory):
 
 def test_the_report_is_of_the_written_file_and_the_plain_mix(square, best):
     file, printed = best
-    _, plain, ours = mxlab.table(mxlab.sweep(square, plan="q4_0", against=file, **RUN)).itertuples()
+    results = mxlab.sweep(square, plan="q4_0", against=file, **RUN)
+    _, plain, ours = mxlab.table(results).itertuples()
+    assert "LoRA" in printed and open_model(file).channel_order and results["checkpoint_sqnr"].min() > 5
     (kl, size), (plain_kl, plain_size) = (
         (float(kl), int(size.replace(",", "")))
         for kl, size in re.findall(r"KL ([\d.e-]+).* in ([\d,]+) bytes", printed)
@@ -77,11 +80,17 @@ def test_a_killed_run_goes_on_to_the_same_file(square, best, tmp_path, monkeypat
 def test_a_size_from_a_gguf_source_on_its_own_text(square, tmp_path):
     source = mxlab.export(square, weights="bf16", out=tmp_path / "s.gguf", quiet=True)
     options = RUN | {"calibration": None, "calibration_chunks": 1}
-    assert (
-        0.97 * 180_000
-        < mxlab.export(source, size="180kB", out=tmp_path / "m.gguf", **options).stat().st_size
-        <= 180_000
-    )
+    file = mxlab.export(source, size="180kB", keep_channels=True, out=tmp_path / "m.gguf", **options)
+    assert 0.97 * 180_000 < file.stat().st_size <= 180_000
+    np.testing.assert_array_equal(open_model(file).load("norm.weight"), open_model(square).load("norm.weight"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("like", "out", "plain"), [("strix", "m.gguf", "plan"), ("mxfp4", "folder", "weights")])
+def test_other_targets(square, tmp_path, like, out, plain):
+    out = mxlab.export(square, like=like, out=tmp_path / out, **RUN)
+    _, theirs, ours = mxlab.table(mxlab.sweep(square, **{plain: like}, against=out, **RUN)).itertuples()
+    assert ours.kl < 0.7 * theirs.kl and ours.weight_bits <= 1.2 * theirs.weight_bits
 
 
 def test_a_folder_with_experts(family, tmp_path):

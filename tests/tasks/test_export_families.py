@@ -7,7 +7,9 @@ import pytest
 
 import mxlab
 from mxlab.checkpoints import safetensors_files
-from mxlab.models import decoder
+from mxlab.engine import table_order
+from mxlab.engine.setup import Setup
+from mxlab.models import channel_order, decoder
 from mxlab.models.model import open_model
 from tests.helpers import assert_close, cases, edited, llama_perplexity
 from tests.models import families
@@ -90,3 +92,29 @@ def test_a_folder_keeps_a_vision_tower(tiny, tmp_path):
     assert safetensors_files.open_folder(out)[0]["model.visual.proj.weight"].read().sum() == 128
     ignored = json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
     assert ignored == ["lm_head", r"re:(.*\.)?visual\..*"]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2"])
+def test_channels_in_another_order_give_the_same_logits(family, name):
+    torch = pytest.importorskip("torch")
+    theirs, folder = family(name, **({"tie_word_embeddings": True} if name == "llama" else {}))
+    original = open_model(folder)
+    moved = table_order.reordered(Setup(original), TOKENS)
+    assert not np.array_equal(moved.load("norm.weight"), original.load("norm.weight"))
+    assert_close(decoder.logits(moved, TOKENS), theirs(torch.tensor(TOKENS)).logits.detach())
+    for key, tensor in channel_order.in_order(moved, ()).tensors.items():
+        np.testing.assert_array_equal(tensor.read(), original.tensors[key].read())
+
+
+def test_a_model_that_may_have_towers_keeps_its_channels(family):
+    model = open_model(family("gemma3")[1])
+    assert model.architecture.tied and not table_order.pays(model)
+
+
+def test_channels_that_move_together_share_a_block():
+    random = np.random.default_rng(0)
+    kinds, signs = random.permutation(128) % 4, random.choice([-1, 1], 128)
+    rows = (random.normal(size=(999, 4)) * [1, 2, 3, 4])[:, kinds] * signs + random.normal(0, 0.1, (999, 128))
+    order = table_order.grouped(rows.T @ rows, np.ones(128), flips=True)
+    blocks = (rows[:, np.abs(order) - 1] * np.sign(order)).reshape(-1, 32)
+    assert blocks.std(1).max() < 0.2
