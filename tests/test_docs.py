@@ -14,7 +14,7 @@ from mxlab.checkpoints import source
 from mxlab.options import RunOptions
 from mxlab.recipes.roundings import ROUNDINGS
 from mxlab.recipes.steps import STEPS
-from mxlab.recipes.steps.matrices import BalanceByMatrix
+from mxlab.recipes.steps.matrices import BalanceByMatrix, BalanceOfWeights
 from tests import generated
 from tests.helpers import SMALL
 
@@ -91,7 +91,9 @@ def test_imports_run_one_way():
                 assert set(node.module.split(".")[1:2] or [name.name for name in node.names]) <= set(allowed), path
 
 
-@pytest.mark.parametrize("part", [*STEPS, BalanceByMatrix, *ROUNDINGS], ids=lambda part: part.__name__)
+@pytest.mark.parametrize(
+    "part", [*STEPS, BalanceByMatrix, BalanceOfWeights, *ROUNDINGS], ids=lambda part: part.__name__
+)
 def test_each_step_and_rounding_has_an_example_that_runs(part, tiny):
     names = {"mxlab": mxlab, "model": tiny, "small": SMALL}
     example = doctest.DocTestParser().get_doctest(part.__doc__, names, part.__name__, None, 0)

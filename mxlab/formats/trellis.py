@@ -19,6 +19,8 @@ CODEBOOKS = {2: (1067, 1.0), 3: (551, 1.05), 4: (719, 1.075), 5: (1663, 1.1), 6:
 UNIT, REACH = 448, 4.5
 # The values on each side of the string's seam that decide the bits across it.
 SEAM = 8
+# Values this near to the levels of a string are that string, with no search. Levels lie six times as far apart.
+NEAR = 1e-4
 # A search holds the costs of this many runs at a time.
 RUNS_AT_ONCE = 128
 
@@ -92,6 +94,10 @@ class Trellis(Grid):
     def round(self, u: Array, ties: str = "even", noise: Array | None = None) -> Array:
         if not u.size:
             return u
+        spelt = self.decode(self.encode(u - NEAR))
+        return lax.cond((jnp.abs(spelt - u) < NEAR).all(), lambda: spelt, lambda: self._searched(u))
+
+    def _searched(self, u: Array) -> Array:
         runs = u.reshape(-1, RUN)
         turns = -(-len(runs) // RUNS_AT_ONCE)
         padded = jnp.pad(runs, [(0, -len(runs) % turns), (0, 0)])

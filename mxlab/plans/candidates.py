@@ -29,8 +29,9 @@ def _rotated_weights(widths: set[int]) -> list[str]:
         coarse = [f"turboquant{bits}:scale=mse" for bits in (2, 3, 4, 5)] + ["int6:signs:scale=mse"]
     else:
         coarse = [f"trellis{bits}" for bits in trellis.CODEBOOKS]
+    fine = ["int7:signs:scale=mse", "int8:signs:scale=mse"]
     size = "row" if all(map(hadamard.has_size, widths)) else min(width & -width for width in widths)
-    return [f"{name}:rotate={size}:guided" for name in (*coarse, "int7:signs:scale=mse", "int8:signs:scale=mse")]
+    return [f"{name}:balance:rotate={size}:rotate_outputs:guided" for name in (*coarse, *fine)]
 
 
 def candidates(architecture: Architecture, site: str, engine: str) -> list[str]:

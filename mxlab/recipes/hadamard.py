@@ -95,6 +95,11 @@ def has_size(size: int) -> bool:
         return False
 
 
+def widest(width: int) -> int:
+    """The whole width if that is a known size, or else the greatest power of two in it."""
+    return width if has_size(width) else width & -width
+
+
 def check_size(size: int, width: int) -> None:
     if size < 1 or width % size:
         raise InputError(f"a rotation of size {size} doesn't divide the width {width}")

@@ -164,7 +164,7 @@ class Guided(Rounding):
     def inputs(self, fmt: Format, statistics: Statistics, basis: Basis) -> Inputs:
         _, inputs, outputs = statistics.curvature()
         products = np.asarray(basis.partner_products(damped_factor(inputs)) if basis.steps else damped_factor(inputs))
-        rows = damped_factor(outputs) if outputs and not self.columns else None
+        rows = basis.output_products(damped_factor(outputs)) if outputs and not self.columns else None
         return Inputs(model=two_sided.guidance(fmt, products, rows))
 
     def choose(self, fmt: Format, x: Array, blocks: Blocks, model: Any, key: Array | None) -> tuple[Array, Fields]:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from mxlab.errors import InputError
@@ -115,6 +116,10 @@ class Step(Part):
         """A weight for each channel, as it is after the step."""
         raise InputError(f"an array's imatrix can't follow its columns through the step {self.name}")
 
+    def output_products(self, products: Any, seed: int) -> Any:
+        """Second moments over a weight's rows, as they are after the step."""
+        return products
+
     def mirror(self) -> Self:
         """The partner's step, which keeps dot products. An orthogonal step is its own."""
         return replace(self, mirrored=not self.mirrored)
@@ -172,6 +177,12 @@ class Basis:
         """The basis that keeps dot products: Q's for K's, or an input's for its weight's."""
         tables = tuple(step.dual(own) for step, own in zip(self.steps, self.tables, strict=True))
         return Basis(tuple(step.mirror() for step in self.steps), tables, self.seed)
+
+    def output_products(self, products: np.ndarray) -> np.ndarray:
+        """The second moments at a weight's output, as it is once the weight has entered."""
+        for step in self.steps:
+            products = np.asarray(step.output_products(products, self.seed))
+        return products
 
     def partner_products(self, products: Any) -> Array:
         """The second moments [..., n, n] of a partner, as it is once this tensor has entered."""

@@ -17,6 +17,7 @@ from jax import Array, lax
 from mxlab.formats import codec, exact
 from mxlab.formats.format import Blocks, Fields, Format
 from mxlab.formats.geometry import Geometry
+from mxlab.formats.trellis import Trellis
 from mxlab.recipes import feedback
 from mxlab.recipes.columns import Columns
 
@@ -115,13 +116,14 @@ def _by_blocks(fmt: Format, x: Array, whole: Blocks, guide: Guidance) -> tuple[A
 def compensated(fmt: Format, x: Array, blocks: Blocks, guide: Guidance) -> tuple[Array, Fields]:
     """The values whose plain rounding is the result, and the fields."""
     if guide.rows is None:
-        moved, fields = _by_blocks(fmt, x, blocks, guide)[1]
+        errors, (moved, fields) = _by_blocks(fmt, x, blocks, guide)
     else:
         order = guide.rows.order.reshape(-1)
         rows = jnp.pad(x, [(0, len(order) - len(x)), (0, 0)])
-        results = _in_turns(rows, guide.rows, lambda target, _: _by_blocks(fmt, target, blocks, guide), None)[1]
+        errors, results = _in_turns(rows, guide.rows, lambda target, _: _by_blocks(fmt, target, blocks, guide), None)
         places = jnp.argsort(order)[: len(x)]
         moved, fields = jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[places], results)
-    return moved.reshape(len(x), -1)[:, : x.shape[1]], {
-        name: own.reshape(-1, own.shape[-1]) for name, own in fields.items()
-    }
+    # A trellis knows its own results, and so isn't searched a second time.
+    is_spelt = isinstance(fmt.element, Trellis) and x.shape[1] % fmt.group == 0
+    moved = x - errors[: len(x)] if is_spelt else moved.reshape(len(x), -1)[:, : x.shape[1]]
+    return moved, {name: own.reshape(-1, own.shape[-1]) for name, own in fields.items()}

@@ -10,6 +10,7 @@ from mxlab.formats import codec
 from mxlab.plans.slots import Slot
 from mxlab.recipes import roundings, two_sided
 from mxlab.recipes.parse import parse_recipe
+from mxlab.recipes.step import Basis
 from tests.helpers import SMALL, experiment_of, gaussian
 
 pytestmark = pytest.mark.slow
@@ -64,6 +65,25 @@ def test_each_side_lowers_the_cost_for_any_kind_of_format_and_any_shape(recipe):
     results = mxlab.fake_quantize(weight, recipe), *(guided(recipe, weight, inputs, own) for own in (None, outputs))
     nearest, one_side, both = (np.trace(outputs @ (weight - y) @ inputs @ (weight - y).T) for y in results)
     assert both < 0.9 * one_side and one_side < 0.9 * nearest
+
+
+def test_a_trellis_keeps_the_codes_that_the_feedback_chose():
+    weight, inputs = gaussian(8, 128), correlated(128, 1)
+    fmt = parse_recipe("trellis3:rotate=none").format
+    guide, blocks = two_sided.guidance(fmt, inputs, None), codec.to_blocks(fmt, weight, codec.Guide())
+    moved, fields = two_sided._by_blocks(fmt, weight, blocks, guide)[1]
+    searched = fmt.scheme.requantize(fmt, blocks._replace(values=moved[:, 0]), {"scales": fields["scales"][:, 0]})
+    np.testing.assert_array_equal(guided("trellis3:rotate=none", weight, inputs, None), searched)
+
+
+def test_rotated_outputs_keep_the_cost_of_an_error_and_leave_inputs_alone():
+    error, inputs, outputs = gaussian(24, 64), correlated(64, 1), correlated(24, 4)
+    basis = Basis.without_tables(parse_recipe("q4_0:rotate=32:rotate_outputs", "weights").steps, 3)
+    moved = np.asarray(basis.enter(error))
+    cost = np.trace(basis.output_products(outputs) @ moved @ basis.partner_products(inputs) @ moved.T)
+    assert cost == pytest.approx(np.trace(outputs @ error @ inputs @ error.T), rel=1e-4)
+    assert not np.allclose(np.linalg.norm(moved, axis=1), np.linalg.norm(error, axis=1), rtol=0.01)
+    np.testing.assert_allclose(basis.leave(moved), error, atol=1e-5)
 
 
 def test_factors_weigh_tokens_as_documented():

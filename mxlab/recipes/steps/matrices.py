@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from mxlab.errors import InputError
 from mxlab.formats.format import Format
 from mxlab.recipes import values
 from mxlab.recipes.statistics import Statistics, diagonal, floored
@@ -69,11 +70,15 @@ class Balance(Gain):
     array([  0., 512.])
     """
 
-    name, sites = "balance", CACHE_SITES
+    name, sites = "balance", (*CACHE_SITES, "weights")
 
     @classmethod
     def parse(cls, value: str | None, site: str, fmt: Format) -> Step:  # type: ignore[override]
         kind = values.choice(cls.name, value or "channel", "channel", "matrix")
+        if site == "weights":
+            if kind == "matrix":
+                raise InputError("balance=matrix is for a cache; for weights, use wush")
+            return BalanceOfWeights()
         return BalanceByMatrix() if kind == "matrix" else cls()
 
     def needs(self, site: str) -> set[str]:
@@ -83,6 +88,26 @@ class Balance(Gain):
         variance = floored(diagonal(products_as_seen(statistics, recipe_steps)))
         gain = (floored(diagonal(statistics.gradient_products())) / variance) ** 0.25
         return {"gain": stored(gain / np.sqrt(floored((gain**2 * variance).mean(-1, keepdims=True))))}
+
+
+class BalanceOfWeights(Gain):
+    """g = (the input's RMS)^¼ / (the column's RMS)^¾, for use ahead of a rotation. mxlab's own.
+
+    Plain rounding would want both powers at ½, and perfect error feedback would want the columns merely even.
+
+    >>> mxlab.sweep(model, weights="q4_0:balance", **small)["weight_bits"].values
+    array([16.    ,  4.5625])
+    """
+
+    name, spelling = "balance", "balance of weights"
+
+    def needs(self, site: str) -> set[str]:
+        return {"moments"}
+
+    def fit(self, statistics: Statistics, recipe_steps: tuple[Step, ...], earlier: Basis) -> Tables:
+        columns = np.asarray(sum((weight * weight).sum(0) for weight in statistics.weights()), np.float64)
+        gain = floored(statistics.moments().square) ** (1 / 8) / floored(columns) ** (3 / 8)
+        return {"gain": stored(gain / np.exp(np.log(gain).mean()))}
 
 
 class BalanceByMatrix(_Matrix):

@@ -1,7 +1,7 @@
 """Steps that need no tables, and that a partner takes as they are."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from jax import Array
 
@@ -79,6 +79,30 @@ class Signs(_Orthogonal):
 
     def importance(self, by_channel: Array, tables: Tables) -> Array:
         return by_channel
+
+
+class RotateOutputs(Step):
+    """Ŵ = Hᵀ Q(H W), for a Hadamard matrix H with seeded signs, so that all rows matter alike. As in QuIP#.
+
+    >>> mxlab.sweep(model, weights="q4_0:rotate_outputs", **small)["weight_bits"].values
+    array([16. ,  4.5])
+    """
+
+    name, rank, sites = "rotate_outputs", ORDER, ("weights",)
+    asks_of_engine = "undo a Hadamard rotation of each linear layer's output"
+
+    def enter(self, x: Array, tables: Tables, seed: int) -> Array:
+        if self.mirrored:
+            return x
+        return hadamard.rotate(x.T * hadamard.random_signs(seed, len(x)), hadamard.widest(len(x))).T
+
+    def leave(self, y: Array, tables: Tables, seed: int) -> Array:
+        if self.mirrored:
+            return y
+        return (hadamard.rotate(y.T, hadamard.widest(len(y)), inverse=True) * hadamard.random_signs(seed, len(y))).T
+
+    def output_products(self, products: Any, seed: int) -> Any:
+        return self.enter(self.enter(products, None, seed).T, None, seed)
 
 
 def _transposed(x: Array, rows: int) -> Array:
