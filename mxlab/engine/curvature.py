@@ -15,7 +15,7 @@ from jax import Array
 
 from mxlab.engine import factors, head, trace
 from mxlab.engine.factors import Sums
-from mxlab.engine.setup import Setup, require_finite
+from mxlab.engine.setup import Setup, is_finite, paced, require_finite
 from mxlab.engine.store import Store
 from mxlab.models import decoder
 from mxlab.models.architecture import Architecture
@@ -103,7 +103,8 @@ class Curvatures:
                     states = list(map(decoder.Block(self.model, layer - 1, self.setup.dtype), self._states(layer - 1)))
                 else:
                     states = [decoder.embed(self.model, batch) for batch in self.batches]
-                require_finite((state.hidden for state in states), f"layer {layer - 1}" if layer else "its embedding")
+                where = f"layer {layer - 1}" if layer else "its embedding"
+                require_finite([is_finite(state.hidden) for state in states], where)
                 self._put_flows("state", layer, [(state.hidden, state.lent) for state in states])
             advance(len(self.batches))
 
@@ -131,7 +132,7 @@ class Curvatures:
                     sums.add(name, [traced.values[group], traced.gradients.pop(name)[0]])
             del traced
             gradients.append(earlier)
-            jax.block_until_ready(sums.arrays)
+            paced(sums.arrays)
             advance(BACKWARD_COST)
         self._put_flows("gradient", layer, gradients)
         return sums

@@ -14,7 +14,6 @@ from jax import Array
 from mxlab.engine.calibration import Calibration, SiteStatistics
 from mxlab.engine.setup import Setup
 from mxlab.formats import codec
-from mxlab.models.model import Resident
 from mxlab.plans import version_1
 from mxlab.plans.placements import Configuration, Placement
 from mxlab.plans.rules import Calibrated, hash_of
@@ -27,7 +26,6 @@ from mxlab.recipes.steps.gains import stored
 from mxlab.sites import SITE, TOKEN_SITES, WEIGHT_SITES
 from mxlab.text import token_hash
 
-TABLE_BYTES = 2**29
 # A tensor scale leaves room for values this much larger than calibration saw.
 HEADROOM = 2.0
 # The steps' tables, and the importance, tensor peak and hessian of what flows.
@@ -59,7 +57,7 @@ class Fitter:
         self.own_tables: dict[tuple[Any, ...], Tables] = {}
         self._calibrations: dict[str, Calibration] = {}
         self._saved: dict[str, Mapping[str, np.ndarray]] = {"": {}}
-        self._tables = Resident(TABLE_BYTES)
+        self._tables = setup.room.cache("tables")
         self._hashes: dict[Placement, str] = {}
 
     def add(self, calibrated: Calibrated) -> str:
@@ -80,7 +78,9 @@ class Fitter:
         unsaved = (p for p in set(placements) if p.calibration and (p.site in WEIGHT_SITES or not self._saved_under(p)))
         wanted = {(placed.calibration, placed.site, placed.recipe) for placed in unsaved}
         for name, calibration in self._calibrations.items():
-            calibration.gather({kind for own, site, recipe in wanted if own == name for kind in recipe.needs(site)})
+            calibration.gather(
+                {(kind, site) for own, site, recipe in wanted if own == name for kind in recipe.needs(site)}
+            )
 
     def calibrate_for_keys(self, placements: Iterable[Placement]) -> None:
         self.calibrate(placed for placed in placements if placed.recipe.identities)

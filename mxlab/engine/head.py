@@ -11,6 +11,7 @@ import scipy.special
 from jax import Array
 
 from mxlab import metrics
+from mxlab.engine.setup import paced
 from mxlab.models import decoder, stages
 from mxlab.models.model import Model
 from mxlab.text import scored_positions
@@ -55,7 +56,7 @@ def distribution(model: Model, output: Output) -> metrics.Slice:
 def _summaries(model: Model, next_tokens: np.ndarray, outputs: Sequence[Output]) -> list[metrics.Slice]:
     softcap, targets = model.architecture.softcap, _pieces(next_tokens)
     hiddens = [_pieces(output.hidden) for output in outputs]
-    found: list[list[metrics.Slice]] = [[] for _ in outputs]
+    found: list[list[list[metrics.Slice]]] = [[] for _ in outputs]
     for start, stop in decoder.vocabulary_slices(model):
         heads = {rows: rows(start, stop) for rows in {output.rows for output in outputs}}
         parts: list[list[metrics.Slice]] = [[] for _ in outputs]
@@ -66,10 +67,10 @@ def _summaries(model: Model, next_tokens: np.ndarray, outputs: Sequence[Output])
             for index, output in enumerate(outputs[1:], 1):
                 logits = stages.logits(hiddens[index][piece], heads[output.rows], softcap)
                 parts[index].append(metrics.compared_slice(baseline, summary.log_total, p, logits, wanted - start))
-            jax.block_until_ready(parts)
+            paced(parts)
         for slices, own in zip(found, parts, strict=True):
-            slices.append(_joined(own))
-    return [metrics.stacked(slices) for slices in found]
+            slices.append(own)
+    return [metrics.stacked(list(map(_joined, slices))) for slices in jax.device_get(found)]
 
 
 class _ProbeSums(NamedTuple):
@@ -126,6 +127,6 @@ def probes(model: Model, output: Output, baseline: metrics.Slice, draws: int, ke
         sums = None
         for own, (start, stop) in zip(keys, spans, strict=True):
             terms = _probe_sums(draws, softcap, own, hidden, output.rows(start, stop), totals, top - start)
-            sums = jax.block_until_ready(jax.tree.map(jnp.add, sums, terms) if sums else terms)
+            sums = paced(jax.tree.map(jnp.add, sums, terms) if sums else terms)
         gradients.append(_probe(top_key, sums))
     return jnp.concatenate(gradients, 1)

@@ -17,7 +17,7 @@ from mxlab.engine.fitting import Fitter, fitted_by_a_user
 from mxlab.engine.predict import Predictor
 from mxlab.engine.quantized import QuantizedBlock
 from mxlab.engine.quantizers import Quantizers
-from mxlab.engine.setup import Setup
+from mxlab.engine.setup import Setup, paced
 from mxlab.engine.terms import Scorer
 from mxlab.engine.trace import Trace
 from mxlab.engine.weights import Quantized
@@ -104,7 +104,7 @@ def _head(
         totals = np.array([scipy.special.logsumexp(own.log_total, 0) for own in slices], np.float32)
         spans, softcap = decoder.vocabulary_slices(model), model.architecture.softcap
         parts = (_kl_gradient(softcap, baseline, hidden, rows(*span), totals) for span in spans)
-        return functools.reduce(lambda total, part: jax.block_until_ready(total + part), parts)
+        return functools.reduce(lambda total, part: paced(total + part), parts)
 
     return float(metrics.merged(*slices).kl.sum()), gradient
 
@@ -153,7 +153,7 @@ class Evaluation:
         for (first, batch), baseline in zip(self.setup.batches(chunks), baselines, strict=True):
             states = [self.setup.spread(decoder.embed(self.model, batch))]
             for index in layers:
-                states.append(jax.block_until_ready(self._layer(index, first, states[-1], self._in_layer(index))))
+                states.append(paced(self._layer(index, first, states[-1], self._in_layer(index))))
             hidden, pull = jax.vjp(functools.partial(head.scored_hidden, self.model), states[-1].hidden)
             kl, gradient = _head(self.model, self.setup.dtype, batch, baseline, hidden)
             total += weight * kl
@@ -194,6 +194,6 @@ def unquantized_outputs(setup: Setup, chunks: np.ndarray) -> list[Array]:
     for _, batch in setup.batches(chunks):
         state = setup.spread(decoder.embed(setup.model, batch))
         for index in range(len(setup.model.architecture.layers)):
-            state = jax.block_until_ready(Block(setup.model, index, setup.dtype)(state))
+            state = paced(Block(setup.model, index, setup.dtype)(state))
         outputs.append(head.scored_hidden(setup.model, state.hidden))
     return outputs

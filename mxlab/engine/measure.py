@@ -1,7 +1,7 @@
 """Measuring: layers outermost, with configurations that agree so far sharing one state."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,10 +13,11 @@ from mxlab import metrics
 from mxlab.engine import head
 from mxlab.engine.quantized import QuantizedBlock
 from mxlab.engine.quantizers import Quantizers
+from mxlab.engine.setup import paced
 from mxlab.engine.store import Piece
 from mxlab.models import decoder
 from mxlab.models.decoder import State
-from mxlab.models.model import RESIDENT_BYTES, Resident
+from mxlab.models.resident import Resident
 from mxlab.plans.placements import BASELINE, Configuration, Placement
 from mxlab.plans.slots import OUTSIDE, tensor_name
 from mxlab.sites import SITES, WEIGHT_SITES
@@ -24,7 +25,6 @@ from mxlab.text import token_hash
 
 # A model that stays in memory gains little from large groups, and a killed run loses at most one group.
 GROUP_SIZES = {"resident": 4, "streamed": 8}
-BASELINE_STATE_BYTES = 2**29
 # Sums that stay on the device until a job ends: the configurations, array and place that each belongs to.
 Sums = list[tuple[list[Configuration], str, tuple[int, ...], Array]]
 
@@ -66,7 +66,7 @@ class _Baseline:
 
     chunks_hash: str
     hidden: Array
-    states: Resident = field(default_factory=Resident)
+    states: Resident
 
 
 class Measurer:
@@ -83,7 +83,7 @@ class Measurer:
 
     def jobs(self, configurations: Sequence[Configuration], chunks: np.ndarray) -> list[Job]:
         """The work that the store doesn't hold yet."""
-        resident = 4 * self.model.parameters < RESIDENT_BYTES
+        resident = 4 * self.model.parameters < self.setup.room.budget("weights")
         size = GROUP_SIZES["resident" if resident else "streamed"]
 
         def likeness(configuration: Configuration) -> tuple[Any, ...]:
@@ -110,14 +110,14 @@ class Measurer:
 
     def _run_baseline(self, job: Job, advance: Callable[[int], Any]) -> _Baseline:
         if self._baseline is None or self._baseline.chunks_hash != token_hash(job.chunks):
-            self._baseline, states = None, Resident(BASELINE_STATE_BYTES, evicts=False)
+            self._baseline, states = None, self.setup.room.cache("states", evicts=False)
             state = self.setup.spread(decoder.embed(self.model, job.chunks))
             for layer in range(self.layers + 1):
                 if layer == 0 or layer in self._departures:
                     states.get(layer, lambda: state)  # noqa: B023
                 if layer < self.layers:
                     self.model.read_ahead(layer + 1)
-                    state = jax.block_until_ready(decoder.Block(self.model, layer, self.setup.dtype)(state))
+                    state = paced(decoder.Block(self.model, layer, self.setup.dtype)(state))
                     advance(1)
             self._baseline = _Baseline(token_hash(job.chunks), head.scored_hidden(self.model, state.hidden), states)
         return self._baseline
@@ -171,7 +171,7 @@ class Measurer:
             while pending:
                 state, members = pending.pop(0)
                 block = QuantizedBlock(self.quantizers, members[0], layer, job.first_chunk)
-                tracks.append((jax.block_until_ready(block(state)), members))
+                tracks.append((paced(block(state)), members))
                 sums += [(members, "tallies", (layer, SITES.index(site)), tally) for site, tally in block.tallies]
                 if block.attention_errors is not None:
                     sums.append((members, "attention", (layer,), block.attention_errors))
@@ -196,9 +196,9 @@ class Measurer:
         changed = [configuration for configuration in job.configurations if configuration.key != BASELINE.key]
         outputs = [head.Output(hiddens.get(c, plain.hidden), self._head_rows(c, sums) or plain.rows) for c in changed]
         reference, *others = head.summaries(self.model, job.chunks, [plain, *outputs])
-        for members, name, place, values in sums:
+        for (members, name, place, _), values in zip(sums, jax.device_get([own[-1] for own in sums]), strict=True):
             for member in members:
-                pieces[member][name][place] += np.asarray(values)
+                pieces[member][name][place] += values
         summaries = dict(zip(changed, others, strict=True))
         for configuration, piece in pieces.items():
             scores = metrics.merged(reference, summaries.get(configuration, reference))

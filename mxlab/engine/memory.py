@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
-from mxlab.engine import factors, trace
+import numpy as np
+
+from mxlab.engine import factors, room, trace
 from mxlab.engine.measure import GROUP_SIZES
-from mxlab.engine.setup import Setup, free_bytes
+from mxlab.engine.setup import Setup
 from mxlab.errors import InputError
 from mxlab.formats.geometry import Geometry
 from mxlab.models.attention import TILE
 from mxlab.models.decoder import VOCABULARY_SLICE
-from mxlab.models.model import RESIDENT_BYTES
 from mxlab.plans import sizes
 from mxlab.plans.placements import Placement
 from mxlab.plans.slots import heads_at, shape_at, slots, width_at
@@ -18,6 +20,25 @@ from mxlab.sites import TOKEN_SITES
 
 GB = 1e9
 CODEC_COPIES = 5
+# Of an n × n matrix on the host, while it is damped and factored.
+FACTORING_BYTES = 32
+
+
+@dataclass(frozen=True, order=True)
+class Need:
+    """Bytes on each device, and on the host. Caches aren't among them: those take what is left."""
+
+    device: float = 0
+    host: float = 0
+
+    def __add__(self, other: "Need") -> "Need":
+        return Need(self.device + other.device, self.host + other.host)
+
+
+def _chunks_on_a_device(setup: Setup, chunks: int, context: int) -> int:
+    """Of one batch. Devices share its chunks, and each holds all the weights."""
+    batch = min(chunks, setup.batch_chunks(context))
+    return batch if setup.room.on_cpu else batch // setup.sharing(batch)
 
 
 def _input_and_output_widths(setup: Setup, index: int) -> tuple[float, float]:
@@ -45,10 +66,10 @@ def _trace_values(setup: Setup, index: int, sites: Collection[str]) -> float:
     return values
 
 
-def needed_bytes(setup: Setup, shape: tuple[int, ...], traced: Collection[str] | None, held: bool = False) -> float:
+def needed_bytes(setup: Setup, shape: tuple[int, ...], traced: Collection[str] | None, held: bool = False) -> Need:
     """A rough peak for measuring or, with the `traced` sites, for predicting. A study's traces are `held`."""
     architecture, (chunks, context) = setup.model.architecture, shape
-    layers, tokens = range(len(architecture.layers)), min(chunks, setup.batch_chunks(context)) * context
+    layers, tokens = range(len(architecture.layers)), _chunks_on_a_device(setup, chunks, context) * context
     largest = max(
         rows * columns for i in layers for group in architecture.linears(i).values() for rows, columns in group.values()
     )
@@ -62,36 +83,44 @@ def needed_bytes(setup: Setup, shape: tuple[int, ...], traced: Collection[str] |
         values += (
             2 * working
             + tokens * (len(layers) * architecture.width + max(traces))
-            + held * chunks * context * sum(traces)
+            + held * len(setup.batches(np.empty(shape))) * tokens * sum(traces)
         )
-    return 4 * values + min(4 * setup.model.parameters, RESIDENT_BYTES)
+    # The host holds the weights that it is reading ahead.
+    return Need(4 * values, 4 * 4 * largest)
 
 
-def _calibration_bytes(setup: Setup, placements: Iterable[Placement]) -> float:
-    """What the widest input's second moments take while they are factored."""
+def _calibration_bytes(setup: Setup, placements: Iterable[Placement]) -> Need:
+    """One layer's second moments while they are summed, and the widest while it is factored."""
     kinds = {(placed.site, placed.recipe) for placed in placements if placed.calibration}
     needs, architecture = {own for site, recipe in kinds for own in recipe.needs(site)}, setup.model.architecture
     if "curvature" in needs:
         return curvature_bytes(setup)
-    return (
-        32 * max(width_at(architecture, slot) for slot in slots(architecture, "activations")) ** 2
-        if "products" in needs
-        else 0
-    )
+    if "products" not in needs:
+        return Need()
+    layers = (architecture.linears(index).values() for index in range(len(architecture.layers)))
+    squares = [[next(iter(group.values()))[1] ** 2 for group in groups] for groups in layers]
+    sums, widest = 4 * max(map(sum, squares)), max(map(max, squares))
+    return Need(sums + 8 * widest, _host_bytes(setup, sums, widest))
 
 
-def curvature_bytes(setup: Setup) -> float:
-    """One layer's sums beside its trace, or else its widest factor while that is factored."""
+def _host_bytes(setup: Setup, sums: float, widest_square: float) -> float:
+    """A CPU's arrays need no copy to be stored."""
+    return max(0 if setup.room.on_cpu else sums, FACTORING_BYTES * widest_square)
+
+
+def curvature_bytes(setup: Setup) -> Need:
+    """One layer's sums beside its trace, and its widest factor while that is factored."""
     architecture, layers = setup.model.architecture, range(len(setup.model.architecture.layers))
     widest = max(max(shape_at(architecture, slot)) for slot in slots(architecture, "weights"))
     traced = max(_trace_values(setup, index, ["weights"]) for index in layers) * setup.batch_chunks(1)
-    return max(2 * max(factors.layer_bytes(architecture, index) for index in layers) + 8 * traced, 32 * widest**2)
+    sums = max(factors.layer_bytes(architecture, index) for index in layers)
+    return Need(2 * sums + 8 * traced, _host_bytes(setup, sums, widest**2))
 
 
 def _padding_bytes(setup: Setup, shape: tuple[int, ...], placements: Iterable[Placement]) -> float:
     """What the most padded tensor adds while it is encoded. Padding past the limit is refused."""
     architecture, (chunks, context), most = setup.model.architecture, shape, 0
-    chunks = min(chunks, setup.batch_chunks(context))
+    chunks = _chunks_on_a_device(setup, chunks, context)
     for slot, recipe in {
         (s.slot, s.recipe)
         for s in placements
@@ -113,13 +142,24 @@ def _padding_bytes(setup: Setup, shape: tuple[int, ...], placements: Iterable[Pl
     return 4 * CODEC_COPIES * most
 
 
-def extra_bytes(setup: Setup, shape: tuple[int, ...], placements: Collection[Placement]) -> float:
+def extra_bytes(setup: Setup, shape: tuple[int, ...], placements: Collection[Placement]) -> Need:
     """What these placements need beyond a plain pass."""
-    return _calibration_bytes(setup, placements) + _padding_bytes(setup, shape, placements)
+    return _calibration_bytes(setup, placements) + Need(_padding_bytes(setup, shape, placements))
 
 
-def require(setup: Setup, needed: float, advice: str) -> None:
-    if needed > (free := free_bytes(setup.devices[0]) * len({d for d in setup.devices if d.platform != "cpu"} or {0})):
-        raise InputError(
-            f"this run needs about {needed / GB:.1f} GB of memory, and {free / GB:.1f} GB is free; {advice}"
-        )
+def require(setup: Setup, need: Need, advice: str) -> None:
+    """The run's caches then share what this leaves."""
+    device = setup.devices[0]
+    if setup.room.on_cpu:
+        demands = {"memory": (need.device + need.host, room.free_on_host())}
+    else:
+        demands = {
+            f"memory on each {device.device_kind}": (need.device, room.free_bytes(device)),
+            "the host's memory": (need.host, room.free_on_host()),
+        }
+    for place, (needed, free) in demands.items():
+        if needed > free:
+            raise InputError(
+                f"this run needs about {needed / GB:.1f} GB of {place}, and {free / GB:.1f} GB is free; {advice}"
+            )
+    setup.room.reserve(need.device + need.host * setup.room.on_cpu)

@@ -65,9 +65,8 @@ class Predictor:
             by_layer[placed.layer].append(placed)
         terms: dict[Placement, Piece] = {}
         for layer in captured.traces if placements else ():
-            scorer = Scorer(self.quantizers, layer, first)
-            terms |= {placed: scorer.term(placed, proxies) for placed in by_layer.pop(layer.block.index, ())}
-            del scorer, layer
+            terms |= Scorer(self.quantizers, layer, first).terms(by_layer.pop(layer.block.index, ()), proxies)
+            del layer
             if not by_layer:
                 break
         return terms

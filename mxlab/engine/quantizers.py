@@ -4,15 +4,13 @@ from jax import Array
 
 from mxlab.engine.fitting import Fitter
 from mxlab.engine.weights import LinearWeights, Quantized, VocabularyWeights
-from mxlab.models.model import Resident
 from mxlab.plans.placements import Placement
-
-DECODED_BYTES = 2**29
 
 
 class Quantizers:
     def __init__(self, fitter: Fitter) -> None:
-        self.setup, self.model, self.fitter, decoded = fitter.setup, fitter.setup.model, fitter, Resident(DECODED_BYTES)
+        self.setup, self.model, self.fitter = fitter.setup, fitter.setup.model, fitter
+        decoded = self.setup.room.cache("decoded weights")
         self.linear, self.vocabulary = LinearWeights(self.fitter, decoded), VocabularyWeights(self.fitter, decoded)
 
     def flowing(

@@ -4,14 +4,15 @@ import contextlib
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import psutil
+from jax import Array
 from tqdm.auto import tqdm
 
+from mxlab.engine.room import Room
 from mxlab.engine.store import Store, digest
 from mxlab.errors import InputError
 from mxlab.models import decoder
@@ -19,9 +20,7 @@ from mxlab.models.model import Model
 
 # A batch holds at most this many tokens, and this many values of the hidden state.
 BATCH_TOKENS, BATCH_VALUES = 4096, 2**23
-# The compiler's threads take this much address space, and end the process if they can't have it.
-COMPILER_RESERVE = 7 * 10**8
-_CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+Arrays = TypeVar("Arrays")
 
 
 def find_devices(name: str | None) -> list[Any]:
@@ -35,29 +34,18 @@ def find_devices(name: str | None) -> list[Any]:
         raise InputError(f"there is no device {name!r}; JAX finds {present} (GPUs need the cuda extra)") from None
 
 
-def _within_ulimits() -> list[int]:
-    """What `ulimit -v` and `ulimit -d` leave."""
-    if not hasattr(psutil, "RLIMIT_AS"):
-        return []
-    process = psutil.Process()
-    used = {psutil.RLIMIT_AS: process.memory_info().vms, psutil.RLIMIT_DATA: process.memory_info().data}
-    limits = {kind: process.rlimit(kind)[0] for kind in used}
-    return [
-        max(limits[kind] - used[kind] - COMPILER_RESERVE, 0) for kind in used if limits[kind] != psutil.RLIM_INFINITY
-    ]
+def paced(arrays: Arrays) -> Arrays:
+    """A CPU finishes them first, so that queued work holds no memory. Other devices must never run out of work."""
+    return jax.block_until_ready(arrays) if jax.default_backend() == "cpu" else arrays
 
 
-def free_bytes(device: Any) -> int:
-    if limit := (device.memory_stats() or {}).get("bytes_limit"):
-        return int(limit)
-    quotas = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
-    return min(
-        psutil.virtual_memory().available, *map(int, filter(str.isdigit, quotas)), *_within_ulimits(), sys.maxsize
-    )
+@jax.jit
+def is_finite(x: Array) -> Array:
+    return jnp.isfinite(x).all()
 
 
-def require_finite(arrays: Iterable[Any], where: str) -> None:
-    if not all(np.isfinite(array).all() for array in arrays):
+def require_finite(marks: Iterable[Any], where: str) -> None:
+    if not all(marks):
         raise InputError(f"the unquantized model gives NaN or Inf in {where}, so it can't be calibrated")
 
 
@@ -68,6 +56,10 @@ class Setup:
     devices: list[Any] = field(default_factory=jax.local_devices)
     dtype: str = "float32"
     quiet: bool = False
+
+    def __post_init__(self) -> None:
+        self.room = Room(self.devices[0], self.model.architecture)
+        self.model.resident.limit = self.room.cache("weights").limit
 
     def key(self, *parts: Any) -> str:
         return digest(self.model.fingerprint, self.dtype, self.devices[0].device_kind, *parts)
@@ -81,9 +73,13 @@ class Setup:
         size = self.batch_chunks(chunks.shape[1])
         return [(start, chunks[start : start + size]) for start in range(0, len(chunks), size)]
 
+    def sharing(self, chunks: int) -> int:
+        """The most devices that can take equal shares."""
+        return max(n for n in range(1, len(self.devices) + 1) if chunks % n == 0)
+
     def spread(self, state: decoder.State) -> decoder.State:
         """The state with its chunks shared among as many devices as divide them."""
-        count = max(n for n in range(1, len(self.devices) + 1) if len(state.hidden) % n == 0)
+        count = self.sharing(len(state.hidden))
         if count == 1:
             return state
         mesh = jax.sharding.Mesh(self.devices[:count], ("chunks",))

@@ -65,7 +65,7 @@ def reordered(setup: Setup, chunks: np.ndarray) -> Model:
         flips = not model.architecture.layer_norm
         with setup.working("", 0):
             products, importance = _row_products(model, chunks), _importance(setup, chunks)
-        require_finite((products, importance), "its table or its last layer")
+        require_finite([np.isfinite(products).all(), np.isfinite(importance).all()], "its table or its last layer")
         piece = {"order": grouped(products, importance, flips)}
         setup.store.put(key, piece)
     return channel_order.in_order(model, tuple(piece["order"].tolist()))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,17 +13,20 @@ from jax import Array
 
 from mxlab.engine.quantized import attention_errors, kept
 from mxlab.engine.quantizers import Quantizers
+from mxlab.engine.setup import paced
 from mxlab.engine.store import Piece
 from mxlab.engine.trace import Trace
 from mxlab.formats import executables
 from mxlab.models import stages
-from mxlab.models.model import Resident
+from mxlab.models.resident import Resident
 from mxlab.plans.placements import Placement
 from mxlab.recipes.recipe import Recipe
 
 PROXIES = ("tensor_error", "weighted_error", "output_error", "attention_kl")
 # Up to this size, a weight's gradients for each chunk are formed once and serve all of its recipes.
 CHUNK_GRADIENT_VALUES = 2**26
+# For one layer's rounded K and V, which recipes that differ only in `recent` share.
+ROUNDED_BYTES = 2**27
 
 
 @jax.jit
@@ -82,8 +86,20 @@ def _relative(x: Array, y: Array, importance: Array) -> Array:
     return jnp.stack([error.sum() / signal.sum(), (importance * error).sum() / (importance * signal).sum()])
 
 
-def _relative_output(exact: list[Array], rounded: list[Array]) -> float:
-    return float(_relative(jnp.concatenate(exact, -1), jnp.concatenate(rounded, -1), jnp.ones(1))[0])
+@jax.jit
+def _relative_output(exact: list[Array], rounded: list[Array]) -> Array:
+    return _relative(jnp.concatenate(exact, -1), jnp.concatenate(rounded, -1), jnp.ones(1))[0]
+
+
+@jax.jit
+def _attention_ratios(sums: Array) -> Array:
+    count, kl, error, signal = sums
+    return jnp.stack([error / signal, kl / count])
+
+
+def _on_host(term: dict[str, Any]) -> Piece:
+    """Proxies come as a list of parts."""
+    return {name: np.asarray(np.hstack(own) if name == "proxies" else own, np.float64) for name, own in term.items()}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -96,10 +112,11 @@ class Scorer:
 
     def __init__(self, quantizers: Quantizers, trace: Trace, first_chunk: int) -> None:
         self.quantizers, self.trace, self.first_chunk, self.block = quantizers, trace, first_chunk, trace.block
-        self._latest, self._rounded = Resident(0), Resident(2**27)
+        self._latest, self._rounded = Resident(lambda: 0), Resident(lambda: ROUNDED_BYTES)
 
-    def term(self, placed: Placement, with_proxies: bool) -> Piece:
-        return {name: np.asarray(values, np.float64) for name, values in self.on_device(placed, with_proxies).items()}
+    def terms(self, placements: Sequence[Placement], with_proxies: bool) -> dict[Placement, Piece]:
+        found = jax.device_get([paced(self.on_device(placed, with_proxies)) for placed in placements])
+        return dict(zip(placements, map(_on_host, found), strict=True))
 
     def on_device(self, placed: Placement, with_proxies: bool = False) -> dict[str, Any]:
         """Without proxies, it is differentiable in whatever the quantizers are."""
@@ -123,7 +140,7 @@ class Scorer:
         term = _effects(take(x), y, list(map(take, gradients)))
         return term | {"proxies": self._attention_proxies(placed, placed.slot.put(x, y))} if with_proxies else term
 
-    def _attention_proxies(self, placed: Placement, y: Array) -> np.ndarray:
+    def _attention_proxies(self, placed: Placement, y: Array) -> list[Array]:
         q, cache, site = self.trace.values["q"], self.trace.cache, placed.site
         groups = cache.k.shape[2]
         if site == "q":
@@ -133,8 +150,8 @@ class Scorer:
             importance = (partner**2).reshape(-1, groups, q.shape[2] // groups, q.shape[3]).mean((0, 2))
             changes: dict[str, Any] = {site: y, f"kept_{site}": kept([placed], self.trace.values[site])}
             rounded = (q, cache._replace(**changes))
-        count, kl, error, signal = np.asarray(attention_errors(self.block.attention_settings, (q, cache), rounded))
-        return np.array([*_relative(self.trace.values[site], y, importance), error / signal, kl / count])
+        sums = attention_errors(self.block.attention_settings, (q, cache), rounded)
+        return [_relative(self.trace.values[site], y, importance), _attention_ratios(sums)]
 
     def _by_token(self, group: str, dots: Array) -> Array:
         """[draws, chunks, tokens], from g·δ for each draw and each row of a group's input."""
@@ -161,7 +178,7 @@ class Scorer:
             weights = [self.block.weight(placed.name, name) for name in self.block.linears[placed.name]]
             outputs = ([stages.linear(_sample(rows), weight) for weight in weights] for rows in (x, y))
             importance = sum((weight**2).sum(0) for weight in weights)
-            term["proxies"] = np.array([*_relative(x, y, importance), _relative_output(*outputs), 0])
+            term["proxies"] = [_relative(x, y, importance), _relative_output(*outputs), 0]
         return term
 
     def _weight(self, placed: Placement, with_proxies: bool) -> dict[str, Any]:
@@ -181,7 +198,7 @@ class Scorer:
         if with_proxies:
             importance = (x**2).reshape(-1, x.shape[-1]).sum(0)
             outputs = ([stages.linear(_sample(x), weight)] for weight in (exact, rounded))
-            term["proxies"] = np.array([*_relative(exact, rounded, importance), _relative_output(*outputs), 0])
+            term["proxies"] = [_relative(exact, rounded, importance), _relative_output(*outputs), 0]
         return term
 
 

@@ -12,7 +12,7 @@ from jax import Array
 
 from mxlab import metrics
 from mxlab.engine import head
-from mxlab.engine.setup import Setup
+from mxlab.engine.setup import Setup, paced
 from mxlab.models import attention, decoder, stages
 from mxlab.models.attention import Cache
 from mxlab.models.decoder import Block, State
@@ -141,7 +141,7 @@ def traces(
     states = [setup.spread(decoder.embed(model, chunks))]
     for index in range(len(model.architecture.layers)):
         model.read_ahead(index + 1)
-        states.append(jax.block_until_ready(Block(model, index, setup.dtype)(states[-1])))
+        states.append(paced(Block(model, index, setup.dtype)(states[-1])))
         advance(1)
     last = states.pop()
     hidden, pull = jax.vjp(functools.partial(head.scored_hidden, model), last.hidden)
@@ -185,6 +185,6 @@ def pulled(setup: Setup, index: int, state: State, draws: list[Any], sites: Coll
         return after.hidden, after.lent
 
     pull = jax.vjp(layer, state.hidden, state.lent)[1]
-    earlier = jax.block_until_ready([pull(draw) for draw in draws])
+    earlier = paced([pull(draw) for draw in draws])
     # JAX may hold on to the block for a while, and the trace is large.
     return block.__dict__.pop("trace"), earlier

@@ -11,16 +11,14 @@ from jax import Array
 from mxlab import metrics
 from mxlab.engine.fitting import Fitter
 from mxlab.formats import codec, exact
+from mxlab.formats.trellis import Trellis
 from mxlab.models import decoder
-from mxlab.models.model import Resident
+from mxlab.models.resident import Resident
 from mxlab.plans.placements import Placement
 from mxlab.plans.slots import OUTSIDE, Slot, tensor_name
 from mxlab.recipes.quantizer import Quantizer
 from mxlab.recipes.roundings import Inputs, damped_products
 
-INPUT_BYTES = 2**28
-# Codes that took a search or a rounding stay in memory until they fill this.
-SLOW_CODE_BYTES = 3 * 2**29
 _finite_peak = jax.jit(exact.finite_peak)
 
 
@@ -36,15 +34,19 @@ def _peak(quantizer: Quantizer, parts: Iterable[Array]) -> Array:
     return jnp.stack([_finite_peak(quantizer.basis.enter(part)) for part in parts]).max()
 
 
-def _is_guided(placed: Placement) -> bool:
-    """Such a weight has statistics of its own, and its codes take long enough to be worth a piece."""
+def _has_own_statistics(placed: Placement) -> bool:
     return "curvature" in placed.recipe.needs(placed.site)
+
+
+def _is_slow(placed: Placement) -> bool:
+    """Whether its codes take long enough to be worth a piece."""
+    return bool(placed.recipe.rounding) or isinstance(placed.recipe.format.element, Trellis)
 
 
 class _Weights:
     def __init__(self, fitter: Fitter, decoded: Resident) -> None:
         self.fitter, self.model, self._decoded = fitter, fitter.setup.model, decoded
-        self._inputs, self._peaks = Resident(INPUT_BYTES), dict[Placement, Array]()
+        self._inputs, self._peaks = fitter.setup.room.cache("rounding inputs"), dict[Placement, Array]()
 
     def _inputs_of(self, placed: Placement, quantizer: Quantizer) -> Inputs:
         recipe = placed.recipe
@@ -63,7 +65,7 @@ class _Weights:
 
         shared = statistics.place, recipe.steps, rounding, recipe.format.group
         return self._inputs.get(
-            placed if _is_guided(placed) else (*shared, placed.seed, placed.calibration, placed.saved), make
+            placed if _has_own_statistics(placed) else (*shared, placed.seed, placed.calibration, placed.saved), make
         )
 
     def _completed(self, placed: Placement, quantizer: Quantizer, tensor_peak: Array | None) -> Quantizer:
@@ -90,7 +92,7 @@ class _Weights:
 class LinearWeights(_Weights):
     def __init__(self, fitter: Fitter, decoded: Resident) -> None:
         super().__init__(fitter, decoded)
-        self._codes = Resident(SLOW_CODE_BYTES, evicts=False)
+        self._codes = fitter.setup.room.cache("searched codes", evicts=False)
 
     def exact(self, placed: Placement, name: str = "") -> Array:
         return self.model.load(f"layers.{placed.layer}.{name or placed.name}.weight")
@@ -115,9 +117,9 @@ class LinearWeights(_Weights):
         def encode() -> Codes:
             return self.quantizer(placed).encode(self.exact(placed))
 
-        if _is_guided(placed):
+        if _is_slow(placed):
             return self._stored(placed, (), encode)
-        return self._codes.get(placed, encode) if placed.recipe.rounding or placed.recipe.format.searches else encode()
+        return self._codes.get(placed, encode) if placed.recipe.format.searches else encode()
 
     def decoded(self, placed: Placement) -> tuple[Array, Array]:
         """The weight in the model's basis, and the codec's losses."""
@@ -152,7 +154,7 @@ class VocabularyWeights(_Weights):
         def encode() -> Codes:
             return self.quantizer(placed, start).encode(self.exact(placed, start, stop))
 
-        return self._stored(placed, (start, stop), encode) if _is_guided(placed) else encode()
+        return self._stored(placed, (start, stop), encode) if _is_slow(placed) else encode()
 
     def __call__(self, placed: Placement, start: int, stop: int) -> Quantized:
         def make() -> Quantized:

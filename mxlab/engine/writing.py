@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from mxlab.bundle import bundled
-from mxlab.engine.setup import Setup, free_bytes
+from mxlab.engine.setup import Setup
 from mxlab.errors import InputError
 from mxlab.models import chat, special_tokens
 from mxlab.models.decoding import Decoding, sequence_bytes
@@ -70,7 +70,7 @@ def written(setup: Setup, context: int, count: int, bos: int | None, seed: int) 
         rows, length = PIECES * count, -(-context // PIECES)
         order, draws = random.permutation(len(openings)), random.random((rows, length), np.float32)
         supplies = [(openings[order[i % len(order)]] for i in itertools.count(row, rows + 1)) for row in range(rows)]
-        room = SHARE_OF_MEMORY * free_bytes(setup.devices[0]) / sequence_bytes(setup.model.architecture, length)
+        room = SHARE_OF_MEMORY * setup.room.free / sequence_bytes(setup.model.architecture, length)
         batches = np.array_split(np.arange(rows), -(-rows // int(np.clip(room, 1, MOST_SEQUENCES))))
         with setup.working("writing calibration text", len(batches) * length) as bar:
             parts = [_sequences(setup, [supplies[row] for row in own], draws[own], bar.update) for own in batches]

@@ -3,8 +3,8 @@
 import functools
 import hashlib
 import os
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,29 +22,11 @@ from mxlab.checkpoints.tensor import Tensor
 from mxlab.errors import InputError
 from mxlab.models import families, gguf_layout, gguf_settings, gguf_tokenizer, naming
 from mxlab.models.architecture import EMBEDDING, HEAD, Architecture
+from mxlab.models.resident import Resident
 
+# What a model keeps of its weights, unless a run gives it a budget.
 RESIDENT_BYTES = 2**30
 _READER = ThreadPoolExecutor(1, "mxlab-read")
-
-
-class Resident:
-    """Arrays kept for reuse, up to a number of bytes. Past that the least recently used go, or no more are kept."""
-
-    def __init__(self, limit: int = RESIDENT_BYTES, evicts: bool = True) -> None:
-        self.limit, self.evicts, self.used = limit, evicts, 0
-        self.entries: OrderedDict[Any, tuple[Any, int]] = OrderedDict()
-
-    def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        if key not in self.entries:
-            value = make()
-            size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(value))
-            if not self.evicts and self.used + size > self.limit:
-                return value
-            while self.entries and self.used + size > self.limit:
-                self.used -= self.entries.popitem(last=False)[1][1]
-            self.entries[key], self.used = (value, size), self.used + size
-        self.entries.move_to_end(key)
-        return self.entries[key][0]
 
 
 def to_device(values: np.ndarray) -> Array:
@@ -71,7 +53,7 @@ class Model:
     header_bytes: int = 0
     chosen_shards: dict[str, str] = field(default_factory=dict)
     channel_order: tuple[int, ...] = ()
-    resident: Resident = field(default_factory=Resident, init=False)
+    resident: Resident = field(default_factory=lambda: Resident(lambda: RESIDENT_BYTES), init=False)
     _reading: dict[str, Future[np.ndarray]] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:

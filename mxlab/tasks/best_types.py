@@ -90,7 +90,7 @@ class TypeChoice:
 
     def best(self, calibration: Calibration, byte_count: int) -> Plan:
         """For tensors that take at most `byte_count` together."""
-        calibration.gather({"curvature"})
+        calibration.curvatures.gather()
         parts = []
         with calibration.setup.working("choosing types", len(self.tensors)) as bar:
             for tensor in self.tensors:

@@ -72,7 +72,7 @@ def capture(model: str | os.PathLike[str] | None = None, /, **given: Any) -> dic
     bos = special_tokens.bos(setup.model, options.bos)
     chunks = text.evaluation_chunks(setup.model, options.text, options.context, options.chunks, bos)
     sizes, dtype = _wanted(setup.model.architecture, options), np.dtype(getattr(ml_dtypes, options.store, np.float32))
-    needed = 2 * dtype.itemsize * sum(sizes.values()) + memory.needed_bytes(setup, chunks.shape, None)
+    needed = memory.Need(host=2 * dtype.itemsize * sum(sizes.values())) + memory.needed_bytes(setup, chunks.shape, None)
     memory.require(setup, needed, "lower chunks or context, or choose fewer layers or tensors")
     path = files.new_file(options.out) if options.out else None
     parts = {

@@ -131,7 +131,7 @@ def test_too_little_room(square, tmp_path, monkeypatch, lacking):
     if lacking == "disk":
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
     else:
-        monkeypatch.setattr("mxlab.engine.memory.free_bytes", lambda _: 10**6)
+        monkeypatch.setattr("mxlab.engine.room.free_on_host", lambda: 10**6)
     with pytest.raises(mxlab.InputError, match=f"GB of {lacking}"):
         mxlab.export(square, like="q4_0", out=tmp_path / "m.gguf")
     assert not list(tmp_path.iterdir())
