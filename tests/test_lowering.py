@@ -59,6 +59,7 @@ def test_every_jitted_function_lowers_at_full_precision(family, tiny, square, tm
     )
     mxlab.sweep(tiny, against=mxlab.export(tiny, weights="nvfp4", out=tmp_path / "nvfp4", quiet=True), **SMALL)
     mxlab.export(square, like="q4_0", out=tmp_path / "best.gguf", **SMALL)
+    mxlab.sweep(square, weights="q4_0:scale=mse:rotate_outputs:guided", **SMALL)
     mxlab.compare(gaussian(4, 64), "nvfp4")
     for name in ("gpt_oss", "qwen3_5"):
         mxlab.sweep(family(name)[1], k="q8_0", **SMALL)

@@ -11,8 +11,8 @@ from jax import Array
 from mxlab.engine import gathering, trace
 from mxlab.engine.curvature import Curvatures
 from mxlab.engine.gathering import Gathering, Wanted
-from mxlab.engine.setup import Setup, is_finite, paced, require_finite
-from mxlab.models import decoder
+from mxlab.engine.setup import Setup, paced, require_finite
+from mxlab.models import decoder, stages
 from mxlab.plans.slots import OUTSIDE, Slot, heads_at, place_name, tensor_at, tensor_name, width_at
 from mxlab.recipes.statistics import Curvature, Moments, RowStatistics, Statistics
 from mxlab.sites import HEAD_SITES, TOKEN_SITES
@@ -57,7 +57,7 @@ class Calibration:
                 for index, state in enumerate(states):
                     states[index] = paced(block(state))
                     bar.update()
-                found, marks = jax.device_get((block.found, [is_finite(state.hidden) for state in states]))
+                found, marks = jax.device_get((block.found, [stages.is_finite(state.hidden) for state in states]))
                 require_finite(marks, f"layer {layer}")
                 for own, piece in gathering.pieces(found).items():
                     setup.store.put(self._key(own, layer), piece)

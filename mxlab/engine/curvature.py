@@ -15,9 +15,9 @@ from jax import Array
 
 from mxlab.engine import factors, head, trace
 from mxlab.engine.factors import Sums
-from mxlab.engine.setup import Setup, is_finite, paced, require_finite
+from mxlab.engine.setup import Setup, paced, require_finite
 from mxlab.engine.store import Store
-from mxlab.models import decoder
+from mxlab.models import decoder, stages
 from mxlab.models.architecture import Architecture
 from mxlab.models.attention import Cache
 from mxlab.models.decoder import State
@@ -104,7 +104,7 @@ class Curvatures:
                 else:
                     states = [decoder.embed(self.model, batch) for batch in self.batches]
                 where = f"layer {layer - 1}" if layer else "its embedding"
-                require_finite([is_finite(state.hidden) for state in states], where)
+                require_finite([stages.is_finite(state.hidden) for state in states], where)
                 self._put_flows("state", layer, [(state.hidden, state.lent) for state in states])
             advance(len(self.batches))
 

@@ -82,7 +82,9 @@ def _moments(name: str, batches: list[_BatchMoments]) -> Piece:
         f"{name}/usual peak": np.array([own.usual_peak for own in batches], np.float64).max(0),
     }
     products = [own.products for own in batches if own.products is not None]
-    return piece | {name: np.sum(products, 0, np.float64)} if products else piece
+    if products:
+        piece[name] = np.sum(products, 0, np.float64)
+    return piece
 
 
 _JOINERS: dict[str, Any] = {"extremes": _extremes, "moments": _moments, "products": lambda name, own: {name: own[0]}}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +18,9 @@ from mxlab.recipes.recipe import UNQUANTIZED
 from mxlab.sites import HEAD_SITES
 from mxlab.text import scored_positions
 
+# Comparing attention at every query would take twice as long as a long chunk's own attention does.
+SAMPLED_QUERIES = 256
+
 
 def kept(placements: Sequence[Placement], values: Array) -> Kept | None:
     """The selector for a cache that some queries see unquantized."""
@@ -32,16 +34,15 @@ def kept(placements: Sequence[Placement], values: Array) -> Kept | None:
     )
 
 
-def attention_errors(settings: tuple[Any, ...], exact: tuple[Array, Cache], quantized: tuple[Array, Cache]) -> Array:
+@partial(jax.jit, static_argnums=0)
+def attention_errors(
+    window: int | None, scale: float, sinks: Array | None, exact: tuple[Array, Cache], quantized: tuple[Array, Cache]
+) -> Array:
     """Over the first chunk's scored queries: their count, attention KL, and the output's squared error and square."""
-    first = [(q[:1], cache.map(lambda x: x[:1])) for q, cache in (exact, quantized)]
-    return _scored_sums(attention.divergence(*settings, *first))
-
-
-@jax.jit
-def _scored_sums(terms: Array) -> Array:
-    scored = terms[0, scored_positions(terms.shape[1])].reshape(-1, 3)
-    return jnp.append(len(scored), scored.sum(0))
+    scored = np.arange(context := exact[0].shape[1])[scored_positions(context)]
+    sample = np.linspace(scored[0], scored[-1], min(len(scored), SAMPLED_QUERIES)).round().astype(np.int32)
+    terms = attention.divergence(window, scale, sinks, exact, quantized, sample).reshape(-1, 3)
+    return jnp.append(len(terms), terms.sum(0))
 
 
 class QuantizedBlock(Block):
@@ -85,5 +86,5 @@ class QuantizedBlock(Block):
     def attend(self, q: Array, cache: Cache) -> Array:
         if any(map(self.placements, HEAD_SITES)):
             exact = Cache(self._exact["k"], self._exact["v"]) if "k" in self._exact else cache
-            self.attention_errors = attention_errors(self.attention_settings, (self._exact["q"], exact), (q, cache))
+            self.attention_errors = attention_errors(*self.attention_settings, (self._exact["q"], exact), (q, cache))
         return super().attend(q, cache)

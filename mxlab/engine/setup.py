@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from tqdm.auto import tqdm
 
 from mxlab.engine.room import Room
@@ -37,11 +35,6 @@ def find_devices(name: str | None) -> list[Any]:
 def paced(arrays: Arrays) -> Arrays:
     """A CPU finishes them first, so that queued work holds no memory. Other devices must never run out of work."""
     return jax.block_until_ready(arrays) if jax.default_backend() == "cpu" else arrays
-
-
-@jax.jit
-def is_finite(x: Array) -> Array:
-    return jnp.isfinite(x).all()
 
 
 def require_finite(marks: Iterable[Any], where: str) -> None:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mxlab.engine.quantized import attention_errors, kept
+from mxlab.engine import quantized
 from mxlab.engine.quantizers import Quantizers
 from mxlab.engine.setup import paced
 from mxlab.engine.store import Piece
@@ -148,9 +148,9 @@ class Scorer:
         else:
             partner = q if site == "k" else self.block.tensor("self_attn.o_proj.weight")
             importance = (partner**2).reshape(-1, groups, q.shape[2] // groups, q.shape[3]).mean((0, 2))
-            changes: dict[str, Any] = {site: y, f"kept_{site}": kept([placed], self.trace.values[site])}
+            changes: dict[str, Any] = {site: y, f"kept_{site}": quantized.kept([placed], self.trace.values[site])}
             rounded = (q, cache._replace(**changes))
-        sums = attention_errors(self.block.attention_settings, (q, cache), rounded)
+        sums = quantized.attention_errors(*self.block.attention_settings, (q, cache), rounded)
         return [_relative(self.trace.values[site], y, importance), _attention_ratios(sums)]
 
     def _by_token(self, group: str, dots: Array) -> Array:

@@ -94,15 +94,21 @@ class Trellis(Grid):
     def round(self, u: Array, ties: str = "even", noise: Array | None = None) -> Array:
         if not u.size:
             return u
-        spelt = self.decode(self.encode(u - NEAR))
-        return lax.cond((jnp.abs(spelt - u) < NEAR).all(), lambda: spelt, lambda: self._searched(u))
-
-    def _searched(self, u: Array) -> Array:
         runs = u.reshape(-1, RUN)
+        # The first run is enough to tell that ordinary values are no string.
+        spelt = lax.cond(jnp.isfinite(self._spelt(runs[:1])).all(), self._spelt, lambda own: own * jnp.nan, runs)
+        return lax.cond(jnp.isfinite(spelt).all(), lambda: spelt, lambda: self._searched(runs)).reshape(u.shape)
+
+    def _spelt(self, runs: Array) -> Array:
+        """The levels that the values already are, and NaN where they aren't."""
+        levels = self.decode(self.encode(runs - NEAR))
+        return jnp.where(jnp.abs(levels - runs) < NEAR, levels, jnp.nan)
+
+    def _searched(self, runs: Array) -> Array:
         turns = -(-len(runs) // RUNS_AT_ONCE)
         padded = jnp.pad(runs, [(0, -len(runs) % turns), (0, 0)])
         states = lax.map(self._states, padded.reshape(turns, -1, RUN)).reshape(-1, RUN)[: len(runs)]
-        return jnp.asarray(_levels(self.bits))[states].reshape(u.shape)
+        return jnp.asarray(_levels(self.bits))[states]
 
     def encode(self, levels: Array) -> Array:
         rising = np.argsort(_levels(self.bits)).astype(np.int32)

@@ -83,35 +83,36 @@ class _Tile(NamedTuple):
         return mixed / total, scores, top + jnp.log(total)
 
 
-def _over_tiles(
-    function: Callable[..., Array], window: int | None, scale: Any, sinks: Array | None, *views: tuple[Array, Cache]
-) -> Array:
-    """function(one tile of each view) for every tile, as [chunks, tokens, heads, ...]."""
-    _, length, heads, _ = views[0][0].shape
-    groups, size = views[0][1].k.shape[2], min(TILE, length)
-    count = -(-length // size)
-    sinks = None if sinks is None else sinks.reshape(groups, -1, 1, 1)
+def _visible(queries: Array, keys: Array, window: int | None) -> Array:
+    distance = queries[:, None] - keys
+    return (distance >= 0) & (distance < window) if window else distance >= 0
 
-    leaves, structure = jax.tree.flatten(views)
+
+def _by_group(sinks: Array | None, groups: int) -> Array | None:
+    return None if sinks is None else sinks.reshape(groups, -1, 1, 1)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def attend(window: int | None, scale: float, sinks: Array | None, q: Array, cache: Cache) -> Array:
+    _, length, heads, _ = q.shape
+    groups, size = cache.k.shape[2], min(TILE, length)
+    count = -(-length // size)
+    leaves, structure = jax.tree.flatten((q, cache))
 
     def arranged(x: Array) -> Array:
         return jnp.pad(x, [(0, count * size - length), (0, 0), (0, 0)]).swapaxes(0, 1)
 
     def one_chunk(tensors: dict[int, Array]) -> Array:
-        own = jax.tree.unflatten(structure, [tensors.get(index, leaf) for index, leaf in enumerate(leaves)])
-        parts = [(arranged(q) * scale, cache.map(arranged)) for q, cache in own]
+        q, cache = jax.tree.unflatten(structure, [tensors.get(index, leaf) for index, leaf in enumerate(leaves)])
+        q, cache = arranged(q) * scale, cache.map(arranged)
 
         def one_tile(reach: int, index: Array) -> Array:
             first_key = jnp.maximum((index + 1) * size - reach, 0)
             queries, keys = index * size + jnp.arange(size), first_key + jnp.arange(reach)
-            distance = queries[:, None] - keys
-            visible = (distance >= 0) & (distance < (window or reach))
-            tiles = []
-            for q, cache in parts:
-                q = lax.dynamic_slice_in_dim(q, index * size, size, 1).reshape(groups, heads // groups, size, -1)
-                near = cache.map(lambda x: lax.dynamic_slice_in_dim(x, first_key, reach, 1))
-                tiles.append(_Tile(q, near, queries, keys, visible, sinks))
-            return function(*tiles).reshape(heads, size, -1).swapaxes(0, 1)
+            own = lax.dynamic_slice_in_dim(q, index * size, size, 1).reshape(groups, heads // groups, size, -1)
+            near = cache.map(lambda x: lax.dynamic_slice_in_dim(x, first_key, reach, 1))
+            tile = _Tile(own, near, queries, keys, _visible(queries, keys, window), _by_group(sinks, groups))
+            return tile.attend()[0].reshape(heads, size, -1).swapaxes(0, 1)
 
         results = []
         for span in np.array_split(np.arange(count), min(SPANS, count)):
@@ -128,16 +129,11 @@ def _over_tiles(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def attend(window: int | None, scale: float, sinks: Array | None, q: Array, cache: Cache) -> Array:
-    return _over_tiles(lambda tile: tile.attend()[0], window, scale, sinks, (q, cache))
-
-
-@functools.partial(jax.jit, static_argnums=0)
 def attend_at(window: int | None, scale: float, sinks: Array | None, q: Array, cache: Cache, position: Array) -> Array:
     """For one token of each chunk, over a cache that is [chunks, heads, tokens, channels] and filled that far."""
     _, groups, length, size = cache.k.shape
-    keys, sinks = jnp.arange(length), None if sinks is None else sinks.reshape(groups, -1, 1, 1)
-    visible = (keys <= position) & (position - keys < (window or length))
+    keys, sinks = jnp.arange(length), _by_group(sinks, groups)
+    visible = _visible(position[None], keys, window)
 
     def one_chunk(q: Array, own: Cache) -> Array:
         return _Tile(q.reshape(groups, -1, 1, size) * scale, own, position[None], keys, visible, sinks).attend()[0]
@@ -145,16 +141,38 @@ def attend_at(window: int | None, scale: float, sinks: Array | None, q: Array, c
     return jax.vmap(one_chunk)(q, cache).reshape(q.shape)
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def divergence(
-    window: int | None, scale: float, sinks: Array | None, exact: tuple[Array, Cache], quantized: tuple[Array, Cache]
+    window: int | None,
+    scale: float,
+    sinks: Array | None,
+    exact: tuple[Array, Cache],
+    quantized: tuple[Array, Cache],
+    positions: np.ndarray,
 ) -> Array:
-    """Per query and head: the KL of the attention weights, the output's squared error, and its square."""
+    """For the first chunk's queries at these positions, as [positions, heads, 3]: the KL of the attention weights, the
+    output's squared error, and its square.
+    """
+    _, length, groups, size = exact[1].k.shape
+    keys = jnp.arange(length)
+    views = [(q[0].swapaxes(0, 1) * scale, cache.map(lambda x: x[0].swapaxes(0, 1))) for q, cache in (exact, quantized)]
 
-    def compare(first: _Tile, second: _Tile) -> Array:
-        (output, scores, log_total), (moved_output, moved_scores, moved_log_total) = first.attend(), second.attend()
-        shifts = jnp.where(first.visible, scores - moved_scores, 0)
+    def compare(queries: Array) -> Array:
+        visible = _visible(queries, keys, window)
+        (output, scores, log_total), (moved_output, moved_scores, moved_log_total) = (
+            _Tile(
+                q[:, queries].reshape(groups, -1, len(queries), size),
+                cache,
+                queries,
+                keys,
+                visible,
+                _by_group(sinks, groups),
+            ).attend()
+            for q, cache in views
+        )
+        shifts = jnp.where(visible, scores - moved_scores, 0)
         kl = (jnp.exp(scores - log_total) * shifts).sum(-1) + (moved_log_total - log_total)[..., 0]
-        return jnp.stack([jnp.maximum(kl, 0), ((moved_output - output) ** 2).sum(-1), (output**2).sum(-1)], -1)
+        terms = jnp.stack([jnp.maximum(kl, 0), ((moved_output - output) ** 2).sum(-1), (output**2).sum(-1)], -1)
+        return terms.reshape(-1, len(queries), 3).swapaxes(0, 1)
 
-    return _over_tiles(compare, window, scale, sinks, exact, quantized)
+    tiles = np.resize(positions, (-(-len(positions) // TILE), min(TILE, len(positions))))
+    return jnp.concatenate(lax.map(compare, tiles))[: len(positions)]

@@ -75,6 +75,11 @@ def add_rows(total: Array, rows: Array, shares: Array, tokens: Array, slots: Arr
     return total.at[tokens].add(rows * share[:, None], mode="drop")
 
 
+@jax.jit
+def is_finite(x: Array) -> Array:
+    return jnp.isfinite(x).all()
+
+
 def logits(hidden: Array, head: Array, softcap: float | None) -> Array:
     scores = linear(hidden, head)
     return scores if softcap is None else softcap * jnp.tanh(scores / softcap)

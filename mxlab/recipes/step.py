@@ -116,7 +116,7 @@ class Step(Part):
         """A weight for each channel, as it is after the step."""
         raise InputError(f"an array's imatrix can't follow its columns through the step {self.name}")
 
-    def output_products(self, products: Any, seed: int) -> Any:
+    def output_products(self, products: Array, seed: int) -> Array:
         """Second moments over a weight's rows, as they are after the step."""
         return products
 
@@ -141,6 +141,13 @@ def _leave(steps: tuple[Step, ...], seed: int, y: Array, tables: tuple[Tables, .
     for step, own in zip(steps[::-1], tables[::-1], strict=True):
         y = step.leave(y, own, seed)
     return y
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _output_products(steps: tuple[Step, ...], seed: int, products: Array) -> Array:
+    for step in steps:
+        products = step.output_products(products, seed)
+    return products
 
 
 def fitted_among(steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:
@@ -180,9 +187,7 @@ class Basis:
 
     def output_products(self, products: np.ndarray) -> np.ndarray:
         """The second moments at a weight's output, as it is once the weight has entered."""
-        for step in self.steps:
-            products = np.asarray(step.output_products(products, self.seed))
-        return products
+        return np.asarray(_output_products(self.steps, self.seed, products)) if self.steps else products
 
     def partner_products(self, products: Any) -> Array:
         """The second moments [..., n, n] of a partner, as it is once this tensor has entered."""

@@ -8,8 +8,9 @@ import scipy.stats
 
 import mxlab
 from mxlab import metrics
-from mxlab.engine.quantized import QuantizedBlock
+from mxlab.engine.quantized import QuantizedBlock, attention_errors
 from mxlab.models import decoder, synthetic
+from mxlab.models.attention import Cache
 from mxlab.models.model import open_model
 from tests.helpers import SMALL, experiment_of, gaussian
 
@@ -166,6 +167,18 @@ def test_layer_figures_against_numpy(tiny):
     (p, output), (moved_p, moved) = attention(k, v), attention(rounded_k, rounded_v)
     assert results["attention_kl"] == pytest.approx((np.exp(p) * (p - moved_p)).sum(-1).mean(), rel=1e-3)
     assert results["attention_error"] == pytest.approx(((moved - output) ** 2).sum() / (output**2).sum(), rel=1e-3)
+
+
+def test_attention_figures_of_a_long_chunk_come_from_a_sample_of_its_queries():
+    q, k, v = (gaussian(1, 700, heads, 8, seed=seed) for seed, heads in enumerate((4, 2, 2)))
+    moved = k + 0.3 * gaussian(*k.shape, seed=3)
+    count, kl, *_ = attention_errors(100, 0.5, None, (q, Cache(k, v)), (q, Cache(moved, v)))
+    hidden = 1e4 * (~np.tri(700, dtype=bool) | np.tri(700, k=-100, dtype=bool))
+    p, moved_p = (
+        scipy.special.log_softmax(np.einsum("thd,shd->hts", q[0], own[0].repeat(2, 1)) / 2 - hidden, -1)[:, 350:699]
+        for own in (np.float64(k), np.float64(moved))
+    )
+    assert count == 4 * 256 and kl / count == pytest.approx((np.exp(p) * (p - moved_p)).sum(-1).mean(), rel=0.05)
 
 
 def test_nan_is_counted_and_never_turns_finite(tiny):

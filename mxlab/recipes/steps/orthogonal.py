@@ -1,7 +1,7 @@
 """Steps that need no tables, and that a partner takes as they are."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from jax import Array
 
@@ -101,7 +101,7 @@ class RotateOutputs(Step):
             return y
         return (hadamard.rotate(y.T, hadamard.widest(len(y)), inverse=True) * hadamard.random_signs(seed, len(y))).T
 
-    def output_products(self, products: Any, seed: int) -> Any:
+    def output_products(self, products: Array, seed: int) -> Array:
         return self.enter(self.enter(products, None, seed).T, None, seed)
 
 
