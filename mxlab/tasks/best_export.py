@@ -75,11 +75,11 @@ class _Export:
                 presets.preset(name, experiment.architecture) if name else _mix_within(experiment, options.size or 0)
             )
             self.choice = TypeChoice(experiment.architecture, self.plain)
-        self.reorders = bool(self.choice) and not options.keep_channels and table_order.pays(experiment.model)
+        self.may_reorder = bool(self.choice) and not options.keep_channels and table_order.may_pay(experiment.model)
         self.plain_bytes = self.destination.prepared(_uncalibrated(experiment, self.plain)).byte_count()
         self.size = self.plain_bytes - HEADER_MARGIN if options.size is None else options.size
         if self.choice:
-            order_bytes = 4 * experiment.architecture.width + KEY_BYTES if self.reorders else 0
+            order_bytes = 4 * experiment.architecture.width + KEY_BYTES if self.may_reorder else 0
             self.others = self.plain_bytes - self.choice.plain_bytes + order_bytes
             least = self.others + self.choice.least_bytes
             if options.size is not None and options.size < least:
@@ -106,13 +106,12 @@ class _Export:
         return next(experiment.measurer.measure([plain], experiment.chunks))["kl"]
 
     def reorder(self) -> None:
-        """Go on with the same model in another order of channels."""
+        """Go on with the same model in another order of channels, if one is better."""
         setup, chunks = self.experiment.setup, self.experiment.calibration_chunks
-        self.experiment = Experiment(
-            self.experiment.options, model=table_order.reordered(setup, chunks), store=setup.store
-        )
-        self.experiment.calibration_chunks = chunks
-        self.destination = Destination(self.experiment, str(self.destination.path))
+        if (model := table_order.reordered(setup, chunks)) is not setup.model:
+            self.experiment = Experiment(self.experiment.options, model=model, store=setup.store)
+            self.experiment.calibration_chunks = chunks
+            self.destination = Destination(self.experiment, str(self.destination.path))
 
     def best_plan(self) -> Plan:
         experiment = self.experiment
@@ -165,7 +164,7 @@ def run(options: ExportOptions) -> Exported:
     """Finished pieces wait beside `out` until it is written, so that the same command goes on after a kill."""
     export = _Export(replace(options, calibration=options.calibration or text.GENERATED))
     plain_kl = export.plain_kl()
-    if export.reorders:
+    if export.may_reorder:
         export.reorder()
     experiment, destination = export.experiment, export.destination
     best = destination.stored("best", experiment.placements(export.best_plan()))

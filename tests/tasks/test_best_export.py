@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import mxlab
 from mxlab import cli
-from mxlab.engine import factors
+from mxlab.engine import factors, table_order
 from mxlab.models.model import open_model
 from mxlab.options import ExportOptions
 from mxlab.recipes import two_sided
@@ -19,6 +19,14 @@ from tests.helpers import run
 pytestmark = pytest.mark.slow
 TEXT = mxlab.bundled("data/calibration.txt")
 RUN = {"calibration": TEXT, "calibration_chunks": 4, "context": 128, "chunks": 4, "quiet": True}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def any_order_will_do():
+    """A random model's table gains nothing from one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(table_order, "WORTHWHILE", np.inf)
+        yield
 
 
 @pytest.fixture(scope="module")

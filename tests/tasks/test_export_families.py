@@ -11,7 +11,8 @@ from mxlab.engine import table_order
 from mxlab.engine.setup import Setup
 from mxlab.models import channel_order, decoder
 from mxlab.models.model import open_model
-from tests.helpers import assert_close, cases, edited, llama_perplexity
+from mxlab.recipes.statistics import Factor
+from tests.helpers import assert_close, cases, edited, gaussian, llama_perplexity
 from tests.models import families
 
 TEXT = mxlab.bundled("data/evaluation.txt")
@@ -95,7 +96,8 @@ def test_a_folder_keeps_a_vision_tower(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2"])
-def test_channels_in_another_order_give_the_same_logits(family, name):
+def test_channels_in_another_order_give_the_same_logits(family, name, monkeypatch):
+    monkeypatch.setattr(table_order, "WORTHWHILE", np.inf)
     torch = pytest.importorskip("torch")
     theirs, folder = family(name, **({"tie_word_embeddings": True} if name == "llama" else {}))
     original = open_model(folder)
@@ -108,13 +110,14 @@ def test_channels_in_another_order_give_the_same_logits(family, name):
 
 def test_a_model_that_may_have_towers_keeps_its_channels(family):
     model = open_model(family("gemma3")[1])
-    assert model.architecture.tied and not table_order.pays(model)
+    assert model.architecture.tied and not table_order.may_pay(model)
 
 
-def test_channels_that_move_together_share_a_block():
-    random = np.random.default_rng(0)
+def test_channels_that_move_together_share_a_block_and_others_stay():
+    random, noise = np.random.default_rng(0), gaussian(table_order.SAMPLED_ROWS, 128)
     kinds, signs = random.permutation(128) % 4, random.choice([-1, 1], 128)
-    rows = (random.normal(size=(999, 4)) * [1, 2, 3, 4])[:, kinds] * signs + random.normal(0, 0.1, (999, 128))
-    order = table_order.grouped(rows.T @ rows, np.ones(128), flips=True)
-    blocks = (rows[:, np.abs(order) - 1] * np.sign(order)).reshape(-1, 32)
-    assert blocks.std(1).max() < 0.2
+    rows = np.float32((gaussian(len(noise), 4, seed=1) * [1, 2, 3, 4])[:, kinds] * signs + noise / 10)
+    white = Factor(np.eye(128, dtype=np.float32), 10**4)
+    order = table_order.best_order(rows, white, flips=True)
+    assert (rows[:, np.abs(order) - 1] * np.sign(order)).reshape(-1, 32).std(1).max() < 0.2
+    assert not table_order.best_order(noise, white, flips=True).size
