@@ -161,7 +161,7 @@ def test_bad_input_gets_one_line_before_any_work(command, tiny, tmp_path, monkey
 
 
 def test_a_run_that_cannot_fit_says_what_to_lower(command, tiny, monkeypatch):
-    monkeypatch.setattr("mxlab.engine.memory.free_bytes", lambda _: 10**7)
+    monkeypatch.setattr("mxlab.engine.room.free_on_host", lambda: 10**7)
     assert "GB is free; lower context" in command("sweep", "--model", tiny)[0]
 
 
