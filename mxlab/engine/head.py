@@ -11,7 +11,7 @@ import scipy.special
 from jax import Array
 
 from mxlab import metrics
-from mxlab.engine.setup import paced
+from mxlab.engine.setup import Setup, paced
 from mxlab.models import decoder, stages
 from mxlab.models.model import Model
 from mxlab.text import scored_positions
@@ -29,6 +29,17 @@ class Output(NamedTuple):
 
 def scored_hidden(model: Model, hidden: Array) -> Array:
     return decoder.final_norm(model, hidden[:, scored_positions(hidden.shape[1])]).reshape(-1, hidden.shape[-1])
+
+
+def unquantized_outputs(setup: Setup, chunks: np.ndarray) -> list[Array]:
+    """The scored tokens' normed hidden state, for each batch."""
+    outputs = []
+    for _, batch in setup.batches(chunks):
+        state = setup.spread(decoder.embed(setup.model, batch))
+        for index in range(len(setup.model.architecture.layers)):
+            state = paced(decoder.Block(setup.model, index, setup.dtype)(state))
+        outputs.append(scored_hidden(setup.model, state.hidden))
+    return outputs
 
 
 def plain_rows(model: Model, dtype: str) -> Callable[[int, int], Array]:

@@ -17,7 +17,7 @@ from mxlab.engine.fitting import Fitter, fitted_by_a_user
 from mxlab.engine.predict import Predictor
 from mxlab.engine.quantized import QuantizedBlock
 from mxlab.engine.quantizers import Quantizers
-from mxlab.engine.setup import Setup, paced
+from mxlab.engine.setup import paced
 from mxlab.engine.terms import Scorer
 from mxlab.engine.trace import Trace
 from mxlab.engine.weights import Quantized
@@ -147,7 +147,7 @@ class Evaluation:
         return _WithoutDiagnostics(quantizers, self.configuration, index, first)(state)
 
     def measured(self, chunks: np.ndarray, baselines: Sequence[Array]) -> float:
-        """`baselines` are `unquantized_outputs`."""
+        """`baselines` are `head.unquantized_outputs`."""
         total, weight = 0.0, 1 / chunks[:, scored_positions(chunks.shape[1])].size
         layers = range(len(self.model.architecture.layers))
         for (first, batch), baseline in zip(self.setup.batches(chunks), baselines, strict=True):
@@ -186,14 +186,3 @@ def _arrays(lent: dict[int, Cache]) -> list[Array]:
 def _with_arrays(lent: dict[int, Cache], arrays: Iterable[Array]) -> dict[int, Cache]:
     remaining = iter(arrays)
     return jax.tree.map(lambda leaf: next(remaining) if jnp.ndim(leaf) else leaf, lent)
-
-
-def unquantized_outputs(setup: Setup, chunks: np.ndarray) -> list[Array]:
-    """The scored tokens' normed hidden state, for each batch."""
-    outputs = []
-    for _, batch in setup.batches(chunks):
-        state = setup.spread(decoder.embed(setup.model, batch))
-        for index in range(len(setup.model.architecture.layers)):
-            state = paced(Block(setup.model, index, setup.dtype)(state))
-        outputs.append(head.scored_hidden(setup.model, state.hidden))
-    return outputs

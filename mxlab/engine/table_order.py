@@ -11,7 +11,7 @@ import scipy.optimize
 from mxlab.engine import costs, head
 from mxlab.engine.setup import Setup, require_finite
 from mxlab.formats import codec
-from mxlab.models import channel_order, decoder
+from mxlab.models import channel_order
 from mxlab.models.architecture import EMBEDDING
 from mxlab.models.model import Model
 from mxlab.recipes import roundings, two_sided
@@ -31,13 +31,6 @@ def may_pay(model: Model) -> bool:
     architecture, share = model.architecture, model.tensors[EMBEDDING].size / model.parameters
     is_plain = not (model.quantized_as or model.channel_order or architecture.width % BLOCK)
     return is_plain and architecture.tied and architecture.family in channel_order.FAMILIES and share >= LEAST_SHARE
-
-
-def _head_inputs(setup: Setup, chunks: np.ndarray) -> np.ndarray:
-    state = decoder.embed(setup.model, chunks[:SAMPLED_CHUNKS])
-    for layer in range(len(setup.model.architecture.layers)):
-        state = decoder.Block(setup.model, layer, setup.dtype)(state)
-    return np.asarray(head.scored_hidden(setup.model, state.hidden))
 
 
 def grouped(products: np.ndarray, importance: np.ndarray, flips: bool) -> np.ndarray:
@@ -81,7 +74,7 @@ def reordered(setup: Setup, chunks: np.ndarray) -> Model:
         table = model.tensors[EMBEDDING]
         rows = costs.sampled_rows(table, costs.token_shares(chunks, table.shape[0]), SAMPLED_ROWS)
         with setup.working("", 0):
-            hidden = _head_inputs(setup, chunks)
+            hidden = np.concatenate(head.unquantized_outputs(setup, chunks[:SAMPLED_CHUNKS]))
             require_finite([np.isfinite(rows).all(), np.isfinite(hidden).all()], "its table or its last layer")
             # LayerNorm subtracts the channels' mean, which a flipped sign would move.
             flips = not model.architecture.layer_norm

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mxlab.engine import learning
+from mxlab.engine import head
 from mxlab.engine.fitting import fitted_by_a_user
 from mxlab.engine.learning import Evaluation, Key, Variables
 from mxlab.errors import InputError, unknown
@@ -133,7 +133,7 @@ class Objective:
 
     @functools.cached_property
     def _baselines(self) -> list[Array]:
-        return learning.unquantized_outputs(self._experiment.setup, self._experiment.chunks)
+        return head.unquantized_outputs(self._experiment.setup, self._experiment.chunks)
 
     def measured(self, parameters: Parameters) -> Array:
         """What `Study.measure` would give. With its gradient, it takes about four passes."""
